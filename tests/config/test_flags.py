@@ -58,7 +58,7 @@ def test_what_follows_the_script_is_the_scripts(desk, start):
         ("--cpu --num_processes 3 --device-memory 1GB,2GB", 0, ["2 sizes", "3 ranks"]),
         ("--layout zero33", 0, ["--layout", "Did you mean zero3?"]),
         ("--offload nvme", 0, ["--offload", "none or cpu"]),
-        ("--recompute some", 0, ["--recompute", "none or all"]),
+        ("--recompute some", 0, ["--recompute", "none, all or a number of blocks"]),
         ("--num_processes 4", 2, ["--num_processes 4", "only 2 GPUs", "--num_processes 2"]),
         ("--num_processes 2", 0, ["--num_processes 2", "no GPU", "--cpu"]),
         ("--use_fsdp", 0, ["--use_fsdp", "no GPU", "--cpu"]),

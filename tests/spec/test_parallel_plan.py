@@ -15,7 +15,7 @@ import shardfit
 ROW = """
     tiled_mlp: bool = _row(
         Technique(
-            on="all",
+            words=("none", "all"),
             values=(False, True),
             cost=5,
             noun="tiling",
@@ -106,7 +106,7 @@ def test_the_search_adds_it_in_the_order_of_its_cost(found):
 
 def test_a_plan_file_carries_it_to_the_launcher(found):
     assert "Fits with replicate + tiled-mlp." in found["plan"]
-    assert "--recompute none --logits whole --tiled-mlp all" in found["plan"]
+    assert "--recompute none --logits whole --tile none --offload-activations none --tiled-mlp all" in found["plan"]
     assert found["plan file"]["launch"]["tiled_mlp"] == "all"
     assert found["plan file"]["forecast"]["layout"]["tiled_mlp"] is True
     assert "tiled-mlp all (--tiled-mlp)" in found["launch from the plan"]

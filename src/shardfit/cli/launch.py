@@ -98,8 +98,8 @@ def add_job_flags(parser: argparse.ArgumentParser, for_training: bool = True) ->
     layouts = f"(the config's if it fits), {', '.join(LAYOUTS)}" if for_training else "or replicate, pipeline, zero3"
     add_flag(group, "--layout", f"{AUTO} {layouts}", "NAME", default=AUTO)
     for technique in TECHNIQUES:
-        text = training(f"{technique.on} {technique.help} (default: the config's)")
-        add_flag(group, technique.flag, text, f"{technique.off}|{technique.on}")
+        text = training(f"{technique.on} {technique.help} (default: as needed)")
+        add_flag(group, technique.flag, text, technique.choices)
     add_flag(group, "--host-memory", "the job's budget on this node, such as 128GiB (default: what is free)", "SIZE")
     add_flag(group, "--device-memory", "each rank's budget: one size, or one per rank (default: what is free)", "SIZES")
     return group

@@ -50,7 +50,7 @@ _FLAGS = {
     ],
     "memory (default: the fastest that fits)": [
         ("--layout", "NAME", "replicate, zero2, zero3, hybrid or pipeline; plans that one and searches no further"),
-        *((each.flag, f"{each.off}|{each.on}", f"{each.on} {each.help}") for each in TECHNIQUES),
+        *((each.flag, each.choices, f"{each.on} {each.help}") for each in TECHNIQUES),
     ],
     "output": [
         ("--save", "FILE", "write the plan, for launch --plan"),

@@ -70,7 +70,7 @@ def read_config_file(path: str | None) -> list[Finding]:
 
 
 def read_parallel_request(
-    layout: str, host_memory: str | None, device_memory: str | None, techniques: Mapping[str, str]
+    layout: str, host_memory: str | None, device_memory: str | None, techniques: Mapping[str, object]
 ) -> ParallelRequest:
     if device_memory is not None and re.search(r"\d,\d{3}", device_memory):
         raise UsageError(f"--device-memory {device_memory!r}: a comma separates ranks. Write 4000MiB, not 4,000MiB.")
@@ -94,10 +94,16 @@ def read_timeout(text: str | None, flag: str) -> float | None:
     return float(match[1]) * {"m": 60, "h": 3600}.get((match[2] or "s")[0], 1)
 
 
-def _parse_technique(technique: Technique, text: str) -> str:
-    if text.strip().lower() not in (technique.off, technique.on):
-        raise UsageError(f"{technique.flag} {text!r} is not known. Choose {technique.off} or {technique.on}.")
-    return text.strip().lower()
+def _parse_technique(technique: Technique, given: object) -> str:
+    """A script's keyword may also be a number, or True or False for all or none."""
+    if isinstance(given, bool) and isinstance(technique.values[0], bool):
+        return technique.words[given]
+    if (word := str(given).strip().lower()) in technique.words:
+        return word
+    if technique.counts_blocks and re.fullmatch(r"\d{1,9}", word, re.ASCII):
+        return str(int(word) or technique.off)
+    *others, last = (*technique.words, "a number of blocks") if technique.counts_blocks else technique.words
+    raise UsageError(f"{technique.flag} {given!r} is not known. Choose {', '.join(others)} or {last}.")
 
 
 def require_script(flags: Flags) -> None:

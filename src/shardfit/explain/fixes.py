@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from shardfit.explain.diagnosis import Cause
 from shardfit.spec.layout import AUTO
-from shardfit.spec.parallel_plan import BY_COST, ParallelPlan, Technique
+from shardfit.spec.parallel_plan import BY_COST, DISK, ParallelPlan, Technique
 
 _AT_REST = ("load", "resume", "save", "step")  # phases in which activations are not the trouble
+_TO_DISK = f"--offload-activations {DISK} --offload-dir DIR"
 CONFIRM_KILL = "to confirm it: `dmesg -T | grep -i 'out of memory'` on that host, or `sacct -j JOB -o State,MaxRSS`"
 UNSEEN_LIMIT = "if a monitor enforces a limit, give that as --host-memory, and the default layout plans for it"
 _FIXED = {
@@ -83,7 +84,7 @@ def _sharding(job: FailedJob) -> list[str]:
 
 
 def _to_add(techniques: list[Technique], job: FailedJob) -> list[str]:
-    unused = [each for each in techniques if not each.is_on(job.plan)]
+    unused = [each for each in techniques if not each.is_fully_on(job.plan)]
     return [_flag(f"{each.flag} {each.on}  ({each.advice}; same result, slower)", job) for each in unused]
 
 
@@ -94,6 +95,8 @@ def _activations(phase: str | None, job: FailedJob, on_host: bool = False) -> tu
     if phase in _AT_REST:
         return [], ["16-bit weights, fewer trained weights (LoRA) or an optimizer with less state; changes the result"]
     same = _to_add([each for each in BY_COST if each.frees and not (on_host and each.to_host)], job)
+    if on_host and job.plan.offload_activations != DISK:
+        same.append(_flag(f"{_TO_DISK}  (the inputs of recomputed blocks lie in files; same result, slower)", job))
     return same, ["a smaller batch with more accumulation steps, or shorter sequences"]
 
 
@@ -109,8 +112,10 @@ def _for_host(cause: str, phase: str | None, job: FailedJob) -> list[str]:
     same, other = _activations(phase, job, True) if job.cpu and phase not in (None, "data") else ([], [])
     fixes = [*_sharding(job), *same] if phase != "data" else []
     for technique in BY_COST:
-        if technique.to_host and technique.is_on(job.plan) and not job.cpu:
+        if technique.fills_host(job.plan) and not job.cpu:
             fixes.append(f"{technique.flag} {technique.off}  (if the GPUs have room; same result)")
+    if job.plan.offload_activations == "cpu" and not job.cpu:
+        fixes.append(f"{_TO_DISK}  (same result, slower)")
     if phase in ("load", "resume", None) and job.ranks != 1:
         fixes.append("`with shardfit.one_rank_at_a_time():` around a torch.load that each rank moves to its GPU")
     if phase not in ("load", "resume", "save") and not (job.cpu and phase in ("forward", "backward", "step")):

@@ -25,7 +25,7 @@ def request_from(
     host_memory: Sizes = None,
     device_memory: Sizes = None,
     caller: str = "Accelerator",
-    **techniques: str | None,
+    **techniques: str | int | None,
 ) -> ParallelRequest:
     """The launcher's request, with any arguments that the script gives in their place."""
 

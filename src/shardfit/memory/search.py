@@ -55,6 +55,8 @@ def candidate_plans(
     for technique in BY_COST:
         is_open = request.layout == AUTO and technique.name not in request.techniques
         applies = (trains or not technique.needs_training) and (can_offload or not technique.to_host)
+        if technique.name in ("tile", "offload_activations"):
+            continue
         if is_open and applies and given.adding([technique]) != given:
             additions += [[*cheaper, technique] for cheaper in additions]
     most_sharded = layouts[-1] if LAYOUTS[layouts[-1]].sharded else ZERO3.name

@@ -81,11 +81,17 @@ def _plans(planner: Planner, placement: ParallelRequest) -> list[ParallelPlan]:
     work, hardware = planner.work, planner.hardware
     given = placement.over(work.training.plan)
     if work.task == "generate":
-        if asked := [each.flag for each in TECHNIQUES if placement.techniques.get(each.name) == each.on]:
+        if asked := [each.flag for each in TECHNIQUES if placement.techniques.get(each.name, each.off) != each.off]:
             raise UsageError(f"{asked[0]} has no meaning with --task generate. Leave it out.")
         return generation_plans(placement.layout, hardware.topology)
     if given.layout == PIPELINE.name:
         raise UsageError(f"--layout {given.layout} is for inference. Add --task generate, or name another layout.")
+    if work.trains and given.offload_activations != "none" and not given.recompute:
+        raise UsageError(
+            f"--offload-activations {given.offload_activations} moves the inputs of recomputed blocks, and with "
+            "--recompute none there are none. Leave out one of the two. For a script that turns on the model's own "
+            "checkpointing, use shardfit launch --rehearse."
+        )
     layouts = layouts_to_try(given, hardware.topology) if placement.layout == AUTO else [given.layout]
     if hardware.topology.ranks == 1 and not (given.offload == "all" and hardware.architecture):
         layouts = [REPLICATE.name]  # as one process has, whatever is asked

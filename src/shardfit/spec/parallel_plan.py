@@ -14,23 +14,27 @@ from shardfit.spec.layout import AUTO, LAYOUTS, REPLICATE, Layout
 
 # "optimizer" comes from DeepSpeed's offload_optimizer alone, "all" from offload_param or fsdp_offload_params.
 Offload = Literal["none", "optimizer", "all"]
-Value = str | bool
+Value = str | bool | int
+DISK = "disk"  # a value that needs a folder
 
 
 @dataclass(frozen=True)
 class Technique:
-    on: str  # the flag's value that turns it on
-    values: tuple[Value, Value]  # in a plan, off and on. A config may ask for one in between
+    words: tuple[str, ...]  # the flag's values: off, then on, then any dearer ones
+    values: tuple[Value, ...]  # what each is in a plan. A config may ask for one between off and on
     cost: int  # in time, relative to the others. The search adds the cheapest first
     noun: str  # in messages
     config_noun: str  # in messages about a config that asks for it
     help: str  # what `on` does
     advice: str  # why it helps a job that ran out of memory
-    off: str = "none"
+    label: str = ""  # in the name of a plan, around any value but "all"
+    counts_blocks: bool = False  # the flag also takes a number of blocks, which lies between off and on
     frees: tuple[str, ...] = ()  # the kinds of memory, if all of them are made in a forward pass
+    per_pass: bool = False  # it changes no collective, so a rank may choose it alone, for each forward pass
     needs_training: bool = False  # it does nothing for a model that only evaluates
-    to_host: bool = False  # it moves tensors from the device to the host
+    to_host: bool = False  # it moves tensors from the device to the host, unless its value is `DISK`
     needs_sharding: bool = False
+    needs: str | None = None  # a technique on whose work it builds, and which it turns on unless that is named
     # The file in `train` whose `apply(model, plan)` changes a model before it is sharded, and counts its `part`s.
     module: str | None = None
     part: str = "block"
@@ -41,24 +45,57 @@ class Technique:
     def flag(self) -> str:
         return f"--{self.name.replace('_', '-')}"
 
+    @property
+    def off(self) -> str:
+        return self.words[0]
+
+    @property
+    def on(self) -> str:
+        return self.words[1]
+
+    @property
+    def choices(self) -> str:
+        """As help shows them."""
+        return "|".join((*self.words, "N") if self.counts_blocks else self.words)
+
+    def value_of(self, word: str) -> Value:
+        return self.values[self.words.index(word)] if word in self.words else int(word)
+
     def value_in(self, plan: "ParallelPlan") -> Value:
         value: Value = getattr(plan, self.name)
         return value
 
+    def word_in(self, plan: "ParallelPlan") -> str:
+        """The plan's value as the flag has it. Compare these and not the values, since 1 == True."""
+        value = self.value_in(plan)
+        if type(value) is int:
+            return str(value) if value else self.off
+        return self.words[self.values.index(value)] if value in self.values else str(value)
+
     def is_on(self, plan: "ParallelPlan") -> bool:
-        return self.value_in(plan) != self.values[0]
+        return self.word_in(plan) != self.off
+
+    def is_fully_on(self, plan: "ParallelPlan") -> bool:
+        return self.word_in(plan) in self.words[1:]
+
+    def fills_host(self, plan: "ParallelPlan") -> bool:
+        return self.to_host and self.word_in(plan) not in (self.off, DISK)
+
+    def label_in(self, plan: "ParallelPlan") -> str:
+        value, name = self.value_in(plan), self.flag.removeprefix("--")
+        return name if value is True or value == "all" else (self.label or f"{{}} {name}").format(value)
 
 
 def _row(technique: Technique) -> Any:
     return field(default=technique.values[0], metadata={"technique": technique})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ParallelPlan:
     layout: str = REPLICATE.name
     offload: Offload = _row(
         Technique(
-            on="cpu",
+            words=("none", "cpu"),
             values=("none", "all"),
             cost=20,
             noun="offload",
@@ -69,16 +106,19 @@ class ParallelPlan:
             needs_sharding=True,  # FSDP moves the shards, and `MasterWeights` the optimizer's state
         )
     )
-    recompute: bool = _row(
+    recompute: bool | int = _row(  # none, all, or so many blocks of each model
         Technique(
-            on="all",
+            words=("none", "all"),
             values=(False, True),
             cost=10,
             noun="recomputation",
             config_noun="activation checkpointing",
-            help="recomputes each block in the backward pass",
+            help="recomputes each block in the backward pass, and N the first N",
             advice="keeps fewer activations",
+            label="recompute {}",
+            counts_blocks=True,
             frees=("activations", "cache"),
+            per_pass=True,
             needs_training=True,
             module="activation_checkpoint",
             applied="recomputed",
@@ -86,8 +126,7 @@ class ParallelPlan:
     )
     logits: Literal["whole", "chunked"] = _row(
         Technique(
-            on="chunked",
-            off="whole",
+            words=("whole", "chunked"),
             values=("whole", "chunked"),
             cost=1,
             noun="chunking of the logits",
@@ -95,9 +134,42 @@ class ParallelPlan:
             help="computes a loss over the vocabulary a few tokens at a time",
             advice="a language model keeps no logits",
             frees=("logits",),
+            per_pass=True,
             module="chunked_logits",
             part="head",
             applied="chunked",
+        )
+    )
+    tile: bool = _row(
+        Technique(
+            words=("none", "all"),
+            values=(False, True),
+            cost=15,
+            noun="tiling",
+            config_noun="tiling",
+            help="runs a block's row-wise parts, such as MLPs and norms, a slice at a time",
+            advice="an MLP keeps no hidden states",
+            frees=("activations",),
+            per_pass=True,
+            applied="tiled",
+        )
+    )
+    offload_activations: Literal["none", "cpu", "disk"] = _row(
+        Technique(
+            words=("none", "cpu", DISK),
+            values=("none", "cpu", DISK),
+            cost=12,
+            noun="offload of activations",
+            config_noun="offloaded activations",
+            help="keeps the inputs of recomputed blocks on the host, and disk in --offload-dir",
+            advice="the inputs of recomputed blocks lie on the host",
+            label="{} activation offload",
+            frees=("activations",),
+            per_pass=True,
+            needs_training=True,
+            to_host=True,
+            needs="recompute",
+            applied="offloaded",
         )
     )
 
@@ -110,14 +182,16 @@ class ParallelPlan:
         """Those of the weights and gradients. Under any offload, the optimizer's state is there."""
         return self.offload == "all" and self.sharding.sharded
 
+    def recomputed_blocks(self, total: int) -> int:
+        """How many of a model's blocks are recomputed, from the first on."""
+        return total if self.recompute is True else min(int(self.recompute), total)
+
     @property
     def flags(self) -> dict[str, str]:
         """Those that ask for this plan, by name. A value that only a config can ask for is left to the config."""
-        found = {"layout": self.layout}
-        for technique in TECHNIQUES:
-            if technique.value_in(self) in technique.values:
-                found[technique.name] = technique.on if technique.is_on(self) else technique.off
-        return found
+        words = {technique: technique.word_in(self) for technique in TECHNIQUES}
+        typed = {each.name: word for each, word in words.items() if word in each.words or word.isdigit()}
+        return {"layout": self.layout, **typed}
 
     def with_values(self, values: Mapping[str, Any]) -> "ParallelPlan":
         return dataclasses.replace(self, **values)
@@ -130,14 +204,16 @@ class ParallelPlan:
 
     def differences(self, other: "ParallelPlan") -> list[Technique]:
         """The techniques that the two plans set differently, cheapest first."""
-        return [technique for technique in BY_COST if technique.value_in(self) != technique.value_in(other)]
+        return [technique for technique in BY_COST if technique.word_in(self) != technique.word_in(other)]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ParallelPlan) and self.layout == other.layout and not self.differences(other)
+
+    def __hash__(self) -> int:
+        return hash((self.layout, *(technique.word_in(self) for technique in TECHNIQUES)))
 
     def __str__(self) -> str:
-        parts = [self.layout]
-        for technique in self.differences(ParallelPlan()):
-            value, name = technique.value_in(self), technique.flag.removeprefix("--")
-            parts.append(name if value in (True, "all") else f"{value} {name}")
-        return " + ".join(parts)
+        return " + ".join([self.layout, *(technique.label_in(self) for technique in BY_COST if technique.is_on(self))])
 
 
 TECHNIQUES: tuple[Technique, ...] = tuple(
@@ -160,8 +236,10 @@ class ParallelRequest:
 
     def over(self, configured: ParallelPlan) -> ParallelPlan:
         """A config's plan with what is asked for here in its place. `auto` starts from it."""
-        values = {t.name: t.values[self.techniques[t.name] == t.on] for t in TECHNIQUES if t.name in self.techniques}
-        return configured.with_values(values if self.layout == AUTO else {**values, "layout": self.layout})
+        values = {t.name: t.value_of(self.techniques[t.name]) for t in TECHNIQUES if t.name in self.techniques}
+        plan = configured.with_values(values if self.layout == AUTO else {**values, "layout": self.layout})
+        needed = {technique.needs for technique in TECHNIQUES if technique.is_on(plan)} - values.keys()
+        return plan.adding(each for each in TECHNIQUES if each.name in needed and not each.is_on(plan))
 
     def with_flags(self, flags: Mapping[str, Any]) -> "ParallelRequest":
         return dataclasses.replace(self, **group_techniques(flags, self.techniques))

@@ -53,15 +53,17 @@ class _OnlyEvaluated(weakref.WeakSet[nn.Module]):
 class Accelerator(AccelerateAccelerator):
     """`accelerate.Accelerator`, with each rank holding only its shard of each model where a full one does not fit.
 
-    It takes all of Accelerate's arguments, and six more. Each defaults to the flag of `shardfit launch`.
+    It takes all of Accelerate's arguments, and those below. Each defaults to the flag of `shardfit launch`.
 
     Args:
         layout: `auto`, `replicate`, `zero2`, `zero3` or `hybrid`.
         host_memory: the job's budget on this node, as bytes or as text such as `"128GiB"`.
         device_memory: each rank's budget: one size, or a list with one per rank.
         offload: `none` or `cpu`.
-        recompute: `none` or `all`.
+        recompute: `none`, `all`, or a number of blocks of each model.
         logits: `whole` or `chunked`.
+        tile: `none` or `all`.
+        offload_activations: `none`, `cpu` or `disk`.
     """
 
     scaler: torch.amp.GradScaler | None
@@ -74,12 +76,15 @@ class Accelerator(AccelerateAccelerator):
         host_memory: int | str | None = None,
         device_memory: Sizes = None,
         offload: str | None = None,
-        recompute: str | None = None,
+        recompute: str | int | None = None,
         logits: str | None = None,
+        tile: str | None = None,
+        offload_activations: str | None = None,
         **kwargs: Any,
     ) -> None:
         techniques = {name: kwargs.pop(name, None) for name in TECHNIQUE_NAMES}
-        techniques.update(offload=offload, recompute=recompute, logits=logits)
+        techniques.update(offload=offload, recompute=recompute, logits=logits, tile=tile)
+        techniques.update(offload_activations=offload_activations)
         self._request = request_from(layout, host_memory, device_memory, **techniques)
         self._deepspeed = DeepSpeedRun()
         self._added: list[Technique] = []  # by `auto`. They hold for its optimizers and for later models too
