@@ -13,8 +13,9 @@ from shardfit.plan.options import PlanOptions, read_plan_request
 from shardfit.plan.plan_file import write_plan
 from shardfit.spec.errors import DoesNotFitError, UsageError
 from shardfit.spec.forecast import Forecast
+from shardfit.spec.optimizers import OPTIMIZERS
 from shardfit.spec.parallel_plan import TECHNIQUES, flag_names
-from shardfit.spec.work import OPTIMIZERS
+from shardfit.spec.work import QUANTIZATIONS, TASKS
 
 _OPTIONS = tuple(flag_names(PlanOptions))
 _FLAGS = {
@@ -28,11 +29,14 @@ _FLAGS = {
         ("--num_processes", "N", "ranks over all nodes (default: one per GPU)"),
     ],
     "job": [
-        ("--task", "train|generate", "default: train"),
+        ("--task", "|".join(TASKS), "default: train"),
+        ("--revision", "REV", "the branch, tag or commit of the models on the hub"),
         ("--config_file", "FILE", "an Accelerate config; also estimates what Accelerate itself would need"),
         ("--deepspeed_config_file", "FILE", "DeepSpeed's own config; also gives that estimate"),
         ("--use_deepspeed", "", "implied by --deepspeed_config_file"),
         ("--dtype", "TYPE", "float32, bfloat16 or float16 (default: the checkpoint's)"),
+        ("--quantize", "|".join(QUANTIZATIONS), "load the weights with bitsandbytes; with --lora-rank, QLoRA"),
+        ("--double-quant", "", "also quantize the scales of 4-bit weights"),
         ("--mixed-precision", "no|bf16|fp16", "default: the config's"),
         ("--batch-size", "N", "per rank (default: 1)"),
         ("--seq-len", "N", "tokens in each sequence or prompt (default: 2048, or as many as the model takes)"),
@@ -40,7 +44,7 @@ _FLAGS = {
         ("--max-new-tokens", "N", "to generate (default: 128)"),
     ],
     "training": [
-        ("--optimizer", "NAME", f"{', '.join(OPTIMIZERS)} or none (default: adamw)"),
+        ("--optimizer", "NAME", f"{', '.join(OPTIMIZERS)}, Trainer's names for these, or none (default: adamw)"),
         ("--gradient-accumulation-steps", "N", "above 1, gradients are held during forward passes"),
         ("--lora-rank", "R", "train LoRA adapters of this rank"),
         ("--lora-targets", "A,B", "their layers, or all-linear (default: PEFT's)"),

@@ -15,10 +15,10 @@ from shardfit.simulate.fork import isolated
 from shardfit.spec import allowances
 from shardfit.spec.forecast import Estimate, Outcome
 from shardfit.spec.notices import count
+from shardfit.spec.optimizers import OPTIMIZERS
 from shardfit.spec.parallel_plan import ParallelPlan
 from shardfit.spec.sizes import format_size
 
-_MOMENTS = {"sgd": 0, "adafactor": 0, "sgd-momentum": 1, "adagrad": 1, "rmsprop": 1}
 _BUCKET = 5e8  # DeepSpeed's default, in elements
 _ENGINES = {"ddp": "DDP", "fsdp1": "FSDP1", "fsdp2": "FSDP2", "deepspeed": "DeepSpeed"}
 
@@ -51,8 +51,8 @@ def estimate(planner: Planner, request: Request, traced: Outcome) -> Estimate:
         device, host = _deepspeed(models, planner, request, reasons)
     elif style == "ddp":
         trained = sum(model.trained_bytes for model in models)
-        copies = 1 + (topology.ranks > 1) + _MOMENTS.get(planner.work.optimizer, 2)
-        device, host = sum(model.bytes for model in models) + copies * trained, 0
+        state = _state(planner, sum(model.trained_count for model in models), trained)
+        device, host = sum(model.bytes for model in models) + (1 + (topology.ranks > 1)) * trained + state, 0
         reasons.append("every rank holds all weights, gradients and optimizer state")
     else:
         device, host = _fsdp(models, planner, request, reasons)
@@ -72,6 +72,15 @@ def estimate(planner: Planner, request: Request, traced: Outcome) -> Estimate:
     return Estimate(_ENGINES[style], device, host, fits and not refuses, reasons)
 
 
+def _state(planner: Planner, count: int, size: int) -> int:
+    """The optimizer's bytes on the device, for so many trained weights of this size in all."""
+    optimizer = OPTIMIZERS.get(planner.work.optimizer, OPTIMIZERS["adamw"])
+    if optimizer.settings.get("is_paged") and planner.hardware.architecture:
+        return 0
+    bits = optimizer.settings.get("optim_bits")
+    return optimizer.moments * (count * int(bits) // 8 if bits else size)
+
+
 def _fsdp(models: list[_Model], planner: Planner, request: Request, reasons: list[str]) -> tuple[int, int]:
     config, topology = request.training, planner.hardware.topology
     layout = config.plan.sharding
@@ -79,7 +88,8 @@ def _fsdp(models: list[_Model], planner: Planner, request: Request, reasons: lis
     widened = 4 * sum(model.trained_count for model in models) - trained if config.mixed_precision != "no" else 0
     if widened:
         reasons.append(f"with mixed precision, trained weights become float32: {format_size(widened)} more in one copy")
-    state = weights + widened + (1 + _MOMENTS.get(planner.work.optimizer, 2)) * (trained + widened)
+    moments = _state(planner, sum(model.trained_count for model in models), trained + widened)
+    state = weights + widened + (trained + widened) + moments
     unit = max(model.largest_unit for model in models)
     if config.style == "fsdp1" and (others := [model for model in models if model.kind != models[0].kind]):
         unit = max(model.bytes for model in others)
@@ -101,7 +111,7 @@ def _deepspeed(models: list[_Model], planner: Planner, request: Request, reasons
         else models[0].bytes / models[0].count
     )
     ranks = [topology.ranks if stage >= level else 1 for level in (1, 2, 3)]
-    state = 4 * (1 + _MOMENTS.get(planner.work.optimizer, 2)) * trained / ranks[0]  # with the float32 masters
+    state = (4 * trained + _state(planner, trained, 4 * trained)) / ranks[0]  # with the float32 masters
     device, host = width * total / ranks[2] * (spec.plan.offload != "all"), 0.0
     if spec.plan.offload == "none":
         device += state + width * trained / ranks[1]
@@ -127,8 +137,8 @@ def _deepspeed(models: list[_Model], planner: Planner, request: Request, reasons
 def _measure(planner: Planner) -> list[_Model]:
     work, found = planner.work, []
     traces.enter(work, planner.hardware, planner.variables, ParallelPlan("replicate"))
-    for number, source in enumerate(planner.sources):
-        model = traces.load_model(work, source, work.task == "train" and number not in work.frozen)
+    for number, is_trained in work.held_models:
+        model = traces.load_model(work, source := planner.sources[number], is_trained)
         weights = list(model.parameters())
         trained = [weight for weight in weights if weight.requires_grad]
         sizes = [f(group) for group in (weights, trained) for f in (_count, _bytes)]

@@ -22,8 +22,14 @@ from shardfit.spec.work import Work
 def search(asked: PlanRequest) -> tuple[Planner, list[Outcome]]:
     """The plans that the flags leave open, up to the first that has room."""
     work = asked.work
-    sources = [find_model(name, work.task == "generate") for name in work.models]
+    sources = [find_model(name, work.task != "train", work.revision) for name in work.models]
     _require_usable_types(work, sources)
+    for source in sources if work.task == "dpo" else ():
+        if source.config.is_encoder_decoder or not source.model_class.can_generate():
+            raise UsageError(
+                f"--task dpo needs a causal language model, and {source.name} is a {source.model_class.__name__}. "
+                "Use shardfit launch --rehearse with your script."
+            )
     context = context_of(sources)
     if asked.options.seq_len is None and context:
         work = dataclasses.replace(work, seq_len=max(1, min(work.seq_len, context - (work.tokens - work.seq_len))))
@@ -103,6 +109,8 @@ def describe(planner: Planner) -> str:
     work = planner.work
     models = [
         f"{source.name} ({source.model_class.__name__}) in {source.type_name(work.dtype) or 'the type of its files'}"
+        + f", quantized to {work.quantize}" * bool(work.quantize)
+        + " with double quantization" * work.double_quant
         + ", frozen" * (number in work.frozen)
         for number, source in enumerate(planner.sources)
     ]
@@ -113,6 +121,9 @@ def describe(planner: Planner) -> str:
     parts += [
         "the config's optimizer" if "optimizer" in (work.training.deepspeed or {}) else work.optimizer
     ] * work.trains
+    if work.task == "dpo":
+        reference = "the second model" if work.frozen else "the adapter off" if work.lora_rank else "a frozen copy"
+        parts.append(f"DPO on a chosen and a rejected row for each sample, with {reference} as the reference")
     parts += [f"LoRA of rank {work.lora_rank}"] * bool(work.lora_rank)
     parts += [f"{work.training.mixed_precision} mixed precision"] * (work.training.mixed_precision != "no")
     return f"{'training' if work.trains else 'running'} {'; '.join(models)}: {', '.join(parts)}"
@@ -134,6 +145,10 @@ def assumptions(planner: Planner, plan: ParallelPlan, asked: str) -> list[str]:
             notes.append(f"{source.name} is planned with transformers' code, and not with that of its repository")
     if context and work.tokens > context:
         notes.append(f"the model's config gives it {context} positions, fewer than this job has")
+    if work.task == "dpo":
+        notes.append("the logits count as chunked whatever --logits says, since TRL chunks its own loss")
+    if work.optimizer.startswith("paged") and planner.hardware.architecture:
+        notes.append("paged state counts for the host, to which the driver moves it when the GPU is full")
     has_cache = any(source.model_class.can_generate() for source in planner.sources)
     if work.trains and plan.recompute and has_cache and not work.loss_only:
         notes.append(

@@ -22,7 +22,7 @@ def model_name(typed: str) -> str:
     return (os.path.dirname(name) or ".") if is_file else name
 
 
-def read_config(name: str) -> dict[str, Any]:
+def read_config(name: str, revision: str | None = None) -> dict[str, Any]:
     shown = plain(name)
     if os.path.isdir(name):
         path = os.path.join(name, "config.json")
@@ -33,7 +33,7 @@ def read_config(name: str) -> dict[str, Any]:
     elif name.startswith(("/", ".")) or name.count("/") > 1 or os.path.exists(name):
         raise UsageError(f"{shown} is no folder (working folder: {os.getcwd()}). Name a model's folder, or a hub id.")
     else:
-        path = _download(name)
+        path = _download(name, revision)
     try:
         with open(path, "rb") as file:
             data = file.read(MOST_CONFIG_BYTES + 1)
@@ -68,11 +68,13 @@ def _check(written: dict[str, Any], shown: str) -> None:
                 raise UsageError(f"the config.json of {shown} gives {key} as {size}, which no model has. Correct it.")
 
 
-def _download(name: str) -> str:
+def _download(name: str, revision: str | None) -> str:
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return str(hf_hub_download(name, "config.json"))
+        return str(hf_hub_download(name, "config.json", revision=revision))
+    except errors.RevisionNotFoundError:
+        cause = "is not on the hub. Give --revision a branch, tag or commit that the model has"
     except errors.GatedRepoError:
         cause = "is gated. Accept its terms on the hub and run `hf auth login`"
     except errors.LocalEntryNotFoundError:
@@ -81,4 +83,5 @@ def _download(name: str) -> str:
         cause = "has no config.json on the hub. For an adapter, plan its base model with --lora-rank"
     except (OSError, ValueError):
         cause = "is neither a folder nor a model on the hub. Check the name, run `hf auth login` if it is private"
-    raise UsageError(f"{plain(name)} {cause}, or name a folder that holds its config.json.")
+    shown = f"{name} at the revision {revision}" if revision else name
+    raise UsageError(f"{plain(shown)} {cause}, or name a folder that holds its config.json.")

@@ -54,11 +54,11 @@ def context_of(sources: Sequence[Source]) -> int | None:
     return min(filter(None, (source.context for source in sources)), default=None)
 
 
-def find_model(name: str, to_generate: bool = False) -> Source:
+def find_model(name: str, to_generate: bool = False, revision: str | None = None) -> Source:
     name = model_name(name)
-    _require_known_type(read_config(name), plain(name))
+    _require_known_type(read_config(name, revision), plain(name))
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # each config class validates in its own way
         text = " ".join(str(error).split())[:300]
         raise UsageError(f"the config.json of {plain(name)} is refused: {plain(text)}") from None

@@ -2,10 +2,11 @@
 
 import importlib.util
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from shardfit.config.findings import note_lines, require_accepted, shown
+from shardfit.config.findings import note_lines, plain, require_accepted, shown
 from shardfit.config.flag_keys import read_flag
 from shardfit.config.flags import read_config_file, read_parallel_request
 from shardfit.config.request import Request, understand
@@ -14,8 +15,9 @@ from shardfit.plan.model_config import model_name, read_config
 from shardfit.spec.errors import UsageError
 from shardfit.spec.hardware import Hardware
 from shardfit.spec.layout import AUTO
+from shardfit.spec.optimizers import OPTIMIZERS, TRAINER_NAMES
 from shardfit.spec.parallel_plan import ParallelRequest, group_techniques
-from shardfit.spec.work import OPTIMIZERS, Work
+from shardfit.spec.work import QUANTIZATIONS, TASKS, Work
 
 MOST_BATCH, MOST_LENGTH, MOST_TOKENS = 2**20, 2**24, 2**26
 _DTYPES = {
@@ -62,6 +64,9 @@ class PlanOptions:
     config_file: str | None = None
     use_deepspeed: bool = False
     deepspeed_config_file: str | None = None
+    quantize: str | None = None
+    double_quant: bool = False
+    revision: str | None = None
 
     @classmethod
     def of(cls, **flags: object) -> "PlanOptions":
@@ -100,7 +105,9 @@ def read_plan_request(models: Sequence[str], options: PlanOptions) -> PlanReques
             "--attention flash_attention_2 needs GPUs from the A100's generation on. Use --attention sdpa."
         )
     for model in models:
-        read_config(model_name(model))
+        read_config(model_name(model), work.revision)
+    if work.revision and (folders := [name for name in map(model_name, models) if os.path.isdir(name)]):
+        notes.append(f"--revision has no effect on the folder {plain(folders[0])}")
     return PlanRequest(options, work, hardware, placement, request, notes + note_lines(request.findings))
 
 
@@ -109,7 +116,7 @@ def _read_work(models: tuple[str, ...], options: PlanOptions, request: Request) 
         value = getattr(options, name)
         return default if value is None else whole_number(value, _flag(name), most)
 
-    task, deepspeed = _choice(options.task, "--task", ("train", "generate")) or "train", request.deepspeed
+    task, deepspeed = _choice(options.task, "--task", TASKS) or "train", request.deepspeed
     misplaced = _ONLY_FOR_TRAINING if task == "generate" else ("max_new_tokens",)
     if name := next((name for name in misplaced if getattr(options, name) not in (None, False)), None):
         raise UsageError(f"{_flag(name)} has no meaning with --task {task}. Leave it out, or change the task.")
@@ -119,7 +126,12 @@ def _read_work(models: tuple[str, ...], options: PlanOptions, request: Request) 
         raise UsageError("--lora-rank needs PEFT, as the script will. Run: pip install peft")
     if options.optimizer and deepspeed and deepspeed.optimizer:
         raise UsageError(f"--optimizer contradicts the DeepSpeed config's {deepspeed.optimizer}. Leave it out.")
-    optimizer = _choice(options.optimizer, "--optimizer", (*OPTIMIZERS, "none")) or "adamw"
+    optimizer = _optimizer(options.optimizer)
+    if task == "dpo" and (len(models) > 2 or options.frozen is not None or optimizer == "none"):
+        raise UsageError(
+            "--task dpo trains the first model, and a second one is its frozen reference. "
+            "Name one or two, and leave out --frozen and --optimizer none."
+        )
     dtype = None if options.dtype is None else str(options.dtype).strip().lower().removeprefix("torch.")
     steps = number("gradient_accumulation_steps", (deepspeed and deepspeed.accumulation_steps) or 1, MOST_BATCH)
     work = Work(
@@ -135,15 +147,47 @@ def _read_work(models: tuple[str, ...], options: PlanOptions, request: Request) 
         number("lora_rank", 0, 2**16),
         tuple(_names(options.lora_targets)),
         _dropout(options.lora_dropout),
-        options.loss_only,
-        _frozen("all" if optimizer == "none" else options.frozen, len(models)),
+        options.loss_only or task == "dpo",
+        (1,)
+        if task == "dpo" and models[1:]
+        else _frozen("all" if optimizer == "none" else options.frozen, len(models)),
         request.training,
+        quantize=_choice(options.quantize, "--quantize", QUANTIZATIONS),
+        double_quant=bool(options.double_quant),
+        revision=_revision(options.revision),
     )
-    if work.batch_size * work.tokens > MOST_TOKENS:
+    if work.rows * work.tokens > MOST_TOKENS:
         raise UsageError(f"--batch-size times --seq-len is above the limit of {MOST_TOKENS:,} tokens for one rank.")
     if work.lora_rank and not work.trains:
         raise UsageError("--lora-rank has no meaning when no model is trained. Leave it out, or freeze fewer.")
+    _check_quantization(work)
     return work
+
+
+def _optimizer(text: str | None) -> str:
+    typed = (text or "").strip().lower().replace("-", "_")
+    name = TRAINER_NAMES.get(typed) or _choice(text, "--optimizer", (*OPTIMIZERS, "none")) or "adamw"
+    if name in OPTIMIZERS and not importlib.util.find_spec(library := OPTIMIZERS[name].library):
+        raise UsageError(f"--optimizer {name} needs {library}, as the script will. Run: pip install {library}")
+    return name
+
+
+def _check_quantization(work: Work) -> None:
+    if work.double_quant and work.quantize not in ("nf4", "fp4"):
+        raise UsageError("--double-quant quantizes the scales of 4-bit weights. It needs --quantize nf4 or fp4.")
+    if work.quantize and work.trains and not work.lora_rank:
+        raise UsageError(
+            f"--quantize {work.quantize} gives weights that cannot be trained. "
+            "Add adapters, as with --lora-rank 16, or give --frozen all or --task generate."
+        )
+    if work.quantize and not importlib.util.find_spec("bitsandbytes"):
+        raise UsageError("--quantize needs bitsandbytes, as the script will. Run: pip install bitsandbytes")
+
+
+def _revision(value: str | None) -> str | None:
+    if value is not None and (not re.fullmatch(r"\w[\w./+@#=,-]{0,254}", str(value)) or ".." in str(value)):
+        raise UsageError(f"--revision {shown(value)} is no branch, tag or commit. Give one such as main or refs/pr/1.")
+    return None if value is None else str(value)
 
 
 def _flag(name: str) -> str:

@@ -32,7 +32,7 @@ def launch_flags(asked: PlanRequest, plan: ParallelPlan) -> dict[str, object]:
         "num_processes": topology.ranks,
         "num_machines": topology.nodes if topology.nodes > 1 or asked.request.settings.find("num_machines") else None,
         "mixed_precision": options.mixed_precision and asked.work.training.mixed_precision,
-        **(plan.flags if asked.work.task == "train" else {"layout": plan.layout}),
+        **(plan.flags if asked.work.task != "generate" else {"layout": plan.layout}),
         "host_memory": on_cpu and placement.host_memory and _size(options.host_memory),
         "device_memory": on_cpu and placement.device_memory and _size(options.device_memory),
     }

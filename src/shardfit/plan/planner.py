@@ -14,6 +14,7 @@ from shardfit.simulate.fork import isolated
 from shardfit.spec.errors import UntraceableError, UsageError
 from shardfit.spec.forecast import Outcome, assess
 from shardfit.spec.hardware import Hardware
+from shardfit.spec.optimizers import OPTIMIZERS
 from shardfit.spec.parallel_plan import ParallelPlan
 from shardfit.spec.work import Work
 
@@ -30,6 +31,8 @@ class Planner:
     def __post_init__(self) -> None:
         if self.work.lora_rank:
             importlib.import_module("peft")  # once, and not in every trace
+        if self.work.trains:
+            importlib.import_module(OPTIMIZERS[self.work.optimizer].library)
 
     def outcome(self, plan: ParallelPlan) -> Outcome:
         trace = trace_generation if self.work.task == "generate" else trace_training

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from shardfit.inference.pipeline.simulated import simulate_inference
+from shardfit.integrations.simulated_optimizers import simulate_optimizers
 from shardfit.integrations.substitute import substitute_on_import
 from shardfit.integrations.transformers import simulated_generate, simulated_loading
 from shardfit.machine.usage import held_by
@@ -42,6 +43,7 @@ def become_rank(
         "transformers.generation.utils", lambda module: simulated_generate.shorten_generation(module, entered.phases)
     )
     simulate_inference(entered)
+    simulate_optimizers(entered)
     return entered
 
 

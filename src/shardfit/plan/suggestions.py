@@ -107,11 +107,21 @@ def _to_the_job(planner: Planner, now: Outcome) -> Iterator[_Idea]:
         yield idea("--dtype bfloat16", "16-bit weights", True, dtype="bfloat16")
     if work.trains and not work.lora_rank and importlib.util.find_spec("peft"):
         yield idea("--lora-rank 16", "only adapters are trained", True, lora_rank=16)
-    if work.trains and not work.lora_rank and work.optimizer.startswith("adam") and not work.training.deepspeed:
+    has_bitsandbytes = importlib.util.find_spec("bitsandbytes")
+    if not work.quantize and has_bitsandbytes and parts["weights"] > (1 - _NOTICEABLE) * limit.peak_bytes:
+        if work.lora_rank or not work.trains:
+            yield idea("--quantize nf4", "4-bit weights", True, quantize="nf4")
+        elif importlib.util.find_spec("peft"):
+            effect = "QLoRA: 4-bit weights, and only adapters are trained"
+            yield idea("--quantize nf4 --lora-rank 16", effect, True, quantize="nf4", lora_rank=16)
+    is_adam = work.optimizer in ("adam", "adamw", "adamw-fused", "adamw-32bit")
+    if work.trains and not work.lora_rank and is_adam and not work.training.deepspeed:
         if work.optimizer == "adamw" and limit.index is not None and limit.peak_phase == "step":
             yield idea(
                 "--optimizer adamw-fused", "AdamW(fused=True), the same up to rounding", False, optimizer="adamw-fused"
             )
+        if has_bitsandbytes:
+            yield idea("--optimizer adamw-8bit", "8-bit optimizer state", True, optimizer="adamw-8bit")
         yield idea("--optimizer sgd", "no optimizer state", True, optimizer="sgd")
 
 
@@ -130,7 +140,7 @@ def _more_ranks(planner: Planner, now: Outcome) -> Iterator[_Idea]:
         flags = f"--gpus {topology.ranks_per_node * factor}x{node.devices[0].name.removeprefix('GPU of ')}"
     else:
         larger, flags = Hardware(hardware.nodes * factor), f"--nodes {topology.nodes * factor}"
-    trains, plan = planner.work.task == "train", now.plan
+    trains, plan = planner.work.task != "generate", now.plan
     if plan.layout == REPLICATE.name or (trains and plan.sharding.within_node):
         plan = dataclasses.replace(plan, layout=ZERO3.name if trains else "pipeline")
     effect = f"{count(larger.topology.ranks, 'rank')}{f', and a global batch {factor} times as large' * trains}"
@@ -149,7 +159,7 @@ def largest(planner: Planner, known: Outcome, name: str) -> LargestSize:
         step, cap = 1, min(MOST_BATCH, MOST_TOKENS // work.tokens)
     else:
         context = context_of(planner.sources) or _LONGEST
-        step, cap = min(_LENGTH_STEP, start), min(context, MOST_TOKENS // work.batch_size) - new
+        step, cap = min(_LENGTH_STEP, start), min(context, MOST_TOKENS // work.rows) - new
     points, fitting, failing = [(start, _loads(known))], start, math.inf
     guess: float = 2 * start
     while fitting < cap and fitting // step * step + step < failing and len(points) <= _MOST_TRACES:

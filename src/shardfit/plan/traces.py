@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import pkgutil
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -12,6 +13,8 @@ from transformers import PreTrainedModel
 
 from shardfit.inference.placement import AutoPlacement, InferenceOptions
 from shardfit.integrations.accelerate.accelerator import Accelerator
+from shardfit.models.adapter import adapter_for
+from shardfit.plan.dpo import dpo_loss
 from shardfit.plan.models import Source, unbuildable
 from shardfit.plan.simulated_rank import become_rank
 from shardfit.simulate import checkpoint_io, context, training_loop
@@ -20,9 +23,10 @@ from shardfit.spec.errors import ShardfitError, UsageError
 from shardfit.spec.hardware import Hardware
 from shardfit.spec.job import Job, Nodes
 from shardfit.spec.layout import AUTO, PIPELINE, REPLICATE, ZERO3, Topology
+from shardfit.spec.optimizers import MUON, OPTIMIZERS
 from shardfit.spec.parallel_plan import ParallelPlan, ParallelRequest
 from shardfit.spec.usage import Trace
-from shardfit.spec.work import OPTIMIZERS, Work
+from shardfit.spec.work import Work
 
 # A plan takes the batch from its flags and needs no schedule.
 _NOT_PLANNED = ("scheduler", "train_batch_size")
@@ -34,21 +38,28 @@ def trace_training(
     work: Work, sources: Sequence[Source], hardware: Hardware, variables: Mapping[str, str], plan: ParallelPlan
 ) -> tuple[ParallelPlan, list[Trace]]:
     """For a process of its own. `variables` are those that the launcher would give its workers."""
-    device = enter(work, hardware, variables, plan).device
+    # TRL never makes the full logits, whatever the plan.
+    device = enter(
+        work, hardware, variables, plan.with_values({"logits": "chunked"}) if work.task == "dpo" else plan
+    ).device
     handlers = [DistributedDataParallelKwargs(find_unused_parameters=True)] * work.leaves_weights_unused
     accelerator = Accelerator(kwargs_handlers=handlers)
-    models = [load_model(work, source, number not in work.frozen) for number, source in enumerate(sources)]
-    weights = [weight for model in models for weight in model.parameters() if weight.requires_grad]
-    optimizers = [_optimizer(work, weights)] if weights else []
+    held = [(sources[number], is_trained) for number, is_trained in work.held_models]
+    models = [load_model(work, source, is_trained) for source, is_trained in held]
+    optimizers = _optimizers(work, models)
     prepared = accelerator.prepare(*models, *optimizers, None)
-    batches = {model: _batch(work, source, device) for model, source in zip(prepared, sources, strict=False)}
+    batches = {model: _batch(work, source, device) for model, (source, _) in zip(prepared, held, strict=False)}
     # As under Trainer, and under transformers' own checkpointing.
     cache = {"use_cache": False} if work.loss_only or plan.recompute else {}
 
     def call(model: nn.Module) -> object:
+        if work.task == "dpo":
+            reference, tokens = prepared[1] if models[1:] else None, batches[model][0]["input_ids"]
+            return {"loss": dpo_loss(model, reference, models[0], tokens)}
         return model(**batches[model][0], **cache if batches[model][1] else {})
 
-    trained = {model: number not in work.frozen for number, model in enumerate(batches)}
+    called = prepared[: 1 if work.task == "dpo" else len(models)]
+    trained = {model: is_trained for model, (_, is_trained) in zip(called, held, strict=False)}
     training_loop.run_steps(accelerator, trained, prepared[len(models) : -1], call, work.loss_only)
     for phase in ("save", "resume") if optimizers else ():
         checkpoint_io.stream(phase, models, prepared[len(models) : -1])
@@ -71,7 +82,9 @@ def enter(work: Work, hardware: Hardware, variables: Mapping[str, str], plan: Pa
 def load_model(work: Work, source: Source, trained: bool) -> PreTrainedModel:
     attention = {"attn_implementation": work.attention} if work.attention else {}
     try:
-        model = source.model_class.from_pretrained(source.name, dtype=work.dtype or "auto", **attention)
+        model = source.model_class.from_pretrained(
+            source.name, dtype=work.dtype or "auto", revision=work.revision, **attention
+        )
     except ShardfitError:
         raise
     except Exception as error:  # each model checks its config in its own way, or not at all
@@ -108,16 +121,25 @@ def _is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
 
 
-def _optimizer(work: Work, weights: list[nn.Parameter]) -> torch.optim.Optimizer | DummyOptim:
-    if work.training.deepspeed and "optimizer" in work.training.deepspeed:
-        return DummyOptim(weights)
-    name, settings = OPTIMIZERS[work.optimizer]
-    return getattr(torch.optim, name)(weights, **settings)
+def _optimizers(work: Work, models: Sequence[nn.Module]) -> list[torch.optim.Optimizer | DummyOptim]:
+    weights = [weight for model in models for weight in model.parameters() if weight.requires_grad]
+    if weights and "optimizer" in (work.training.deepspeed or {}):
+        return [DummyOptim(weights)]
+    shares = {work.optimizer: weights}
+    if work.optimizer == MUON:
+        modules = [module for model in models for module in model.modules()]
+        heads = {adapter_for(module).head(module) for module in modules}
+        tables = {w for part in modules if part in heads or isinstance(part, nn.Embedding) for w in part.parameters()}
+        shares = {MUON: [], "adamw": []}
+        for weight in weights:
+            shares[MUON if weight.ndim == 2 and weight not in tables else "adamw"].append(weight)
+    chosen = [(OPTIMIZERS[name], share) for name, share in shares.items() if share]
+    return [pkgutil.resolve_name(spec.path)(share, **spec.settings) for spec, share in chosen]
 
 
 def _batch(work: Work, source: Source, device: torch.device) -> tuple[dict[str, torch.Tensor], bool]:
     """Full sequences, without padding; and whether the model keeps a cache."""
-    tokens = torch.full((work.batch_size, work.seq_len), min(5, source.text.vocab_size - 1), device=device)
+    tokens = torch.full((work.rows, work.seq_len), min(5, source.text.vocab_size - 1), device=device)
     name = source.model_class.__name__
     if name.endswith(_CLASSIFIER) and source.config.is_encoder_decoder:
         tokens[:, -1] = source.config.eos_token_id  # from which it classifies

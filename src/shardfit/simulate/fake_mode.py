@@ -50,6 +50,8 @@ class FakeMode(torch_private.DispatchMode):
         name = op.overloadpacket.__name__
         if op.namespace in process_group.NAMESPACES:
             return functools.partial(process_group.run_collective, self._compute)
+        if op in self.composites:
+            return self._decompose
         if torch_private.has_kernel(op, "CompositeImplicitAutograd") and not any(
             torch_private.has_kernel(op, key) for key in _OWN_KERNELS
         ):

@@ -4,17 +4,8 @@ from dataclasses import dataclass, field
 
 from shardfit.spec.training import Training
 
-# The class in torch.optim, and its settings.
-OPTIMIZERS: dict[str, tuple[str, dict[str, float]]] = {
-    "adamw": ("AdamW", {}),
-    "adamw-fused": ("AdamW", {"fused": True}),
-    "adam": ("Adam", {}),
-    "sgd": ("SGD", {}),
-    "sgd-momentum": ("SGD", {"momentum": 0.9}),
-    "adafactor": ("Adafactor", {}),
-    "adagrad": ("Adagrad", {}),
-    "rmsprop": ("RMSprop", {}),
-}
+TASKS = ("train", "generate", "dpo")
+QUANTIZATIONS = ("nf4", "fp4", "int8")
 
 
 @dataclass(frozen=True)
@@ -37,6 +28,9 @@ class Work:
     frozen: tuple[int, ...] = ()  # places in `models`
     training: Training = field(default_factory=Training)
     leaves_weights_unused: bool = False  # so that under DDP the script must set `find_unused_parameters`
+    quantize: str | None = None  # how bitsandbytes quantizes the models as they are loaded
+    double_quant: bool = False
+    revision: str | None = None  # of the models on the hub
 
     @property
     def tokens(self) -> int:
@@ -44,5 +38,17 @@ class Work:
         return self.seq_len + self.new_tokens * (self.task == "generate")
 
     @property
+    def rows(self) -> int:
+        """Of a rank's batch. A sample of DPO has a chosen and a rejected one."""
+        return self.batch_size * (2 if self.task == "dpo" else 1)
+
+    @property
     def trains(self) -> bool:
-        return self.task == "train" and len(self.frozen) < len(self.models)
+        return self.task != "generate" and len(self.frozen) < len(self.models)
+
+    @property
+    def held_models(self) -> list[tuple[int, bool]]:
+        """Each model in memory, as its place in `models` and whether it is trained."""
+        held = [(number, self.trains and number not in self.frozen) for number in range(len(self.models))]
+        copies_reference = self.task == "dpo" and len(held) == 1 and not self.lora_rank
+        return [*held, (0, False)] if copies_reference else held
