@@ -9,11 +9,13 @@ from shardfit.distributed.store_barrier import StoreBarrier
 from shardfit.fsdp.shard_server import ShardServer
 from shardfit.fsdp.state_dict import Snapshots
 from shardfit.lazy.sources import WeightReader
+from shardfit.offload.stores import Stores
 from shardfit.patching.patcher import Patcher
 from shardfit.simulate import checkpoint_io, fake_storage, kernels, process_group, values
 from shardfit.simulate.fake_mode import FakeMode
 from shardfit.simulate.fake_storage import CPU, GPU
 from shardfit.simulate.memory_tracker import DEVICE, HOST, MemoryTracker, tracker
+from shardfit.simulate.offload_stores import SimulatedStores
 from shardfit.simulate.phases import Phases
 from shardfit.spec.layout import Topology
 from shardfit.torch_private.forks import allow_backward_after_fork
@@ -35,6 +37,7 @@ class SimulatedContext(RuntimeContext):
         self.provide(ShardServer, process_group.SimulatedShardServer(barrier))
         self.provide(Snapshots, checkpoint_io.SimulatedSnapshots())
         self.provide(WeightReader, checkpoint_io.SimulatedReader())
+        self.provide(Stores, SimulatedStores())
         self.provide(MemoryTracker, MemoryTracker(HOST if architecture else HOST | DEVICE))
 
 

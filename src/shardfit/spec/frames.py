@@ -15,7 +15,7 @@ _LOOKS_LIKE_LIBRARY = re.compile(
     r"/lib/python\d|^<(?!ipython)|/bin/\w+$"
     r"|(^|/)(torch|transformers|accelerate|deepspeed|peft|trl)/(?!examples|scripts)"
     r"|/shardfit/(checkpoint|cli|config|distributed|explain|fsdp|inference|integrations|launch|lazy|machine|memory"
-    r"|models|patching|plan|selftest|simulate|spec|torch_private|train|weights"
+    r"|models|offload|patching|plan|selftest|simulate|spec|torch_private|train|weights"
     r"|fake|infer|runtime)/"  # these three are in the logs of earlier versions
 )
 _HOLD_NO_MODEL = (_OURS, *(f"{_INSTALLED}{name}/" for name in ("torch", "accelerate", "numpy")))

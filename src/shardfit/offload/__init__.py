@@ -1,0 +1,1 @@
+"""Where offloaded bytes are kept: in pinned host memory, or in unnamed files of the offload folder."""
