@@ -30,6 +30,7 @@ QUICK = (
     "memory/test_choice.py::test_a_refusal_reads_no_weight",
     "memory/test_auto.py::test_a_job_whose_activations_do_not_fit_is_rescued",
     "models/",
+    "offload/",
     "patching/",
     "plan/test_accuracy.py::test_published_gpu_peaks_are_met",
     "release/test_interface.py::test_arguments_and_base_classes",
@@ -44,5 +45,6 @@ QUICK = (
     "test_manual.py",
     "test_source.py",
     "torch_private/",
+    "train/test_activation_offload.py",
     "train/test_optimizers.py::test_optimizers",
 )

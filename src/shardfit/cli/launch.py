@@ -102,6 +102,7 @@ def add_job_flags(parser: argparse.ArgumentParser, for_training: bool = True) ->
         add_flag(group, technique.flag, text, technique.choices)
     add_flag(group, "--host-memory", "the job's budget on this node, such as 128GiB (default: what is free)", "SIZE")
     add_flag(group, "--device-memory", "each rank's budget: one size, or one per rank (default: what is free)", "SIZES")
+    add_flag(group, "--offload-dir", training("a folder for what is offloaded to disk (default: nothing is)"), "DIR")
     return group
 
 

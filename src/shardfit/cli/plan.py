@@ -55,6 +55,7 @@ _FLAGS = {
     "memory (default: the fastest that fits)": [
         ("--layout", "NAME", "replicate, zero2, zero3, hybrid or pipeline; plans that one and searches no further"),
         *((each.flag, each.choices, f"{each.on} {each.help}") for each in TECHNIQUES),
+        ("--offload-dir", "DIR", "a folder for what is offloaded to disk (default: nothing is)"),
     ],
     "output": [
         ("--save", "FILE", "write the plan, for launch --plan"),

@@ -18,7 +18,7 @@ from shardfit.config.request import read_accelerate
 from shardfit.spec.errors import UsageError
 from shardfit.spec.layout import AUTO, parse_layout
 from shardfit.spec.notices import count
-from shardfit.spec.parallel_plan import TECHNIQUES, ParallelRequest, Technique
+from shardfit.spec.parallel_plan import DISK, TECHNIQUES, ParallelRequest, Technique
 from shardfit.spec.sizes import parse_size
 
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
@@ -38,6 +38,7 @@ class Flags:
     techniques: Mapping[str, str] = field(default_factory=dict)  # by name
     host_memory: str | None = None
     device_memory: str | None = None
+    offload_dir: str | None = None
     no_patch: bool = False
     run_dir: str | None = None
     stuck_timeout: str | None = None
@@ -45,7 +46,11 @@ class Flags:
     typed: tuple[str, ...] = ("launch",)  # all that follows `shardfit`, for a corrected command
 
     def parallel_request(self) -> ParallelRequest:
-        return read_parallel_request(self.layout, self.host_memory, self.device_memory, self.techniques)
+        request = read_parallel_request(
+            self.layout, self.host_memory, self.device_memory, self.techniques, self.offload_dir
+        )
+        require_offload_dir(request)
+        return request
 
 
 def config_path(flags: Flags) -> str | None:
@@ -70,17 +75,30 @@ def read_config_file(path: str | None) -> list[Finding]:
 
 
 def read_parallel_request(
-    layout: str, host_memory: str | None, device_memory: str | None, techniques: Mapping[str, object]
+    layout: str,
+    host_memory: str | None,
+    device_memory: str | None,
+    techniques: Mapping[str, object],
+    offload_dir: str | os.PathLike[str] | None = None,
 ) -> ParallelRequest:
     if device_memory is not None and re.search(r"\d,\d{3}", device_memory):
         raise UsageError(f"--device-memory {device_memory!r}: a comma separates ranks. Write 4000MiB, not 4,000MiB.")
+    if offload_dir is not None and not (isinstance(offload_dir, str | os.PathLike) and os.fspath(offload_dir)):
+        raise UsageError(f"--offload-dir {offload_dir!r} is not a path. Name a folder, best on a local SSD.")
     sizes = [] if device_memory is None else device_memory.split(",")
     return ParallelRequest(
         parse_layout(layout, "--layout"),
         None if host_memory is None else parse_size(host_memory, "--host-memory"),
         tuple(parse_size(size, "--device-memory") for size in sizes),
         {each.name: _parse_technique(each, techniques[each.name]) for each in TECHNIQUES if each.name in techniques},
+        None if offload_dir is None else os.path.abspath(os.path.expanduser(offload_dir)),  # the script may chdir
     )
+
+
+def require_offload_dir(request: ParallelRequest) -> None:
+    for technique in TECHNIQUES:
+        if request.techniques.get(technique.name) == DISK and request.offload_dir is None:
+            raise UsageError(f"{technique.flag} {DISK} needs a folder. Add --offload-dir DIR, best on a local SSD.")
 
 
 def read_timeout(text: str | None, flag: str) -> float | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from shardfit.config.findings import plain
 from shardfit.config.flags import with_flags
 from shardfit.launch.run_record import require_writable
+from shardfit.machine import offload_folder
 from shardfit.machine.gpus import VISIBLE, Gpu, Inventory, read_inventory
 from shardfit.machine.survey import view_host
 from shardfit.spec.errors import DoesNotFitError
@@ -27,7 +28,17 @@ def run_preflight(job: Job, typed: Sequence[str], script_arguments: Sequence[str
                 f"warning: {plain(argument)} after the script's name is only an argument of the script, and chooses "
                 f"no GPU. Put it before `shardfit launch`, or give --gpu_ids {plain(argument.partition('=')[2])}"
             )
-    return lines + _check_host(job)
+    return lines + _check_host(job) + _check_offload_dir(job.placement.offload_dir)
+
+
+def _check_offload_dir(folder: str | None) -> list[str]:
+    if folder is None:
+        return []
+    offload_folder.require_usable(folder)
+    lines = [f"offload folder {plain(folder)}: {format_size(offload_folder.free_space(folder))} free"]
+    if offload_folder.is_in_memory(folder):
+        lines.append(f"warning: {plain(folder)} lies in host memory. Name a folder on a disk with --offload-dir")
+    return lines
 
 
 def _check_host(job: Job) -> list[str]:

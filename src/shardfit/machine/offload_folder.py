@@ -4,9 +4,12 @@ import errno
 import os
 import shutil
 import tempfile
+from pathlib import Path
 from typing import IO
 
-from shardfit.spec.errors import ShardfitError
+import psutil
+
+from shardfit.spec.errors import ShardfitError, UsageError
 from shardfit.spec.sizes import format_size
 
 Folder = str | os.PathLike[str]
@@ -59,3 +62,24 @@ def folder_error(folder: Folder, size: int, contents: str, error: OSError, held:
     else:
         fault, fix = f"cannot be used: {error.strerror}", "Name"
     return ShardfitError(f"the offload folder {folder} {fault}. {needed}. {fix} another folder with --offload-dir.")
+
+
+def require_usable(folder: Folder, name: str = "--offload-dir") -> None:
+    """Before a job starts, when its bytes are not yet known. `name` is the setting that gave the folder."""
+    try:
+        tempfile.TemporaryFile(dir=folder, prefix="shardfit-").close()
+    except FileNotFoundError:
+        raise UsageError(
+            f"the offload folder {folder} does not exist. Create it, or name another with {name}. For activations, "
+            "each rank needs blocks x tokens x hidden size x 2 or 4 bytes there: `shardfit plan` gives the figure."
+        ) from None
+    except OSError as error:
+        fault = f"the offload folder {folder} cannot be written: {error.strerror}"
+        raise UsageError(f"{fault}. Name another with {name}.") from None
+
+
+def is_in_memory(folder: Folder) -> bool:
+    """Whether its files take host memory, as those of /dev/shm do, and on some hosts those of /tmp."""
+    path = Path(folder).resolve()
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    return next((mounts[part] for part in (path, *path.parents) if part in mounts), "") in ("tmpfs", "ramfs")

@@ -5,17 +5,18 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from shardfit.config.flags import read_parallel_request
+from shardfit.config.flags import read_parallel_request, require_offload_dir
 from shardfit.distributed.context import context
 from shardfit.distributed.ranks import node_name
 from shardfit.lazy.lazy_tensor import unread_source
 from shardfit.machine.host import available_memory, free_swap
+from shardfit.machine.offload_folder import require_usable
 from shardfit.machine.usage import held_by
 from shardfit.spec.capacity import DEVICE_FLAG, HOST_FLAG, Budget, Rank
 from shardfit.spec.job import current_assignment
 from shardfit.spec.layout import AUTO
 from shardfit.spec.notices import announce
-from shardfit.spec.parallel_plan import ParallelRequest
+from shardfit.spec.parallel_plan import DISK, ParallelRequest
 
 Sizes = int | str | Sequence[int | str] | None
 
@@ -25,6 +26,7 @@ def request_from(
     host_memory: Sizes = None,
     device_memory: Sizes = None,
     caller: str = "Accelerator",
+    offload_dir: str | os.PathLike[str] | None = None,
     **techniques: str | int | None,
 ) -> ParallelRequest:
     """The launcher's request, with any arguments that the script gives in their place."""
@@ -35,14 +37,22 @@ def request_from(
         return ", ".join(str(text(size)) for size in sizes) if isinstance(sizes, Sequence) else f"{sizes}B"
 
     chosen = {name: value for name, value in techniques.items() if value is not None}
-    given = read_parallel_request(layout or AUTO, text(host_memory), text(device_memory), chosen).as_flags()
+    given = read_parallel_request(
+        layout or AUTO, text(host_memory), text(device_memory), chosen, offload_dir
+    ).as_flags()
     launched = assignment.job.placement if (assignment := current_assignment()) else ParallelRequest()
     arguments = {"layout": layout, "host_memory": host_memory, "device_memory": device_memory, **chosen}
+    arguments["offload_dir"] = given["offload_dir"]
     changes = {name: given[name] for name, value in arguments.items() if value is not None}
     for name, value in changes.items():
         if launched.as_flags()[name] not in (value, ParallelRequest().as_flags()[name]):
             announce(f"note: the script's {caller}({name}=...) overrides --{name.replace('_', '-')}")
-    return launched.with_flags(changes)
+    request = launched.with_flags(changes)
+    if DISK in changes.values():
+        require_offload_dir(request)
+    if offload_dir is not None:
+        require_usable(changes["offload_dir"], f"{caller}(offload_dir=...)")
+    return request
 
 
 class Budgets:

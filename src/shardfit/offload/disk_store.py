@@ -17,14 +17,14 @@ import torch
 from shardfit.distributed.devices import is_host
 from shardfit.machine import offload_folder
 from shardfit.offload.extents import Extents
-from shardfit.offload.store import Store, Transfer, bytes_of, share_of
+from shardfit.offload.store import OffloadStore, Transfer, bytes_of, share_of
 
 PIECE = 2**25
 _CONTENTS = "offloaded activations"
 _Pieces = Iterator[tuple[int, torch.Tensor]]  # each one's offset in the file, and its bytes on the device
 
 
-class DiskStore(Store):
+class DiskStore(OffloadStore):
     def __init__(self, device: torch.device, folder: str) -> None:
         super().__init__(device)
         self._folder = folder
@@ -100,7 +100,9 @@ class _ThreadTransfer:
         self._done.result()
 
 
-def _move_all(call: Callable[[int, list[memoryview], int], int], descriptor: int, offset: int, data: torch.Tensor) -> None:
+def _move_all(
+    call: Callable[[int, list[memoryview], int], int], descriptor: int, offset: int, data: torch.Tensor
+) -> None:
     # `numpy()` would forbid resizing the script's tensor for good.
     rest = memoryview((ctypes.c_char * len(data)).from_address(data.data_ptr()))
     while rest:

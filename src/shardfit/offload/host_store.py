@@ -14,7 +14,7 @@ from shardfit.machine.host import available_memory
 from shardfit.machine.usage import held_by
 from shardfit.offload.extents import Extents
 from shardfit.offload.settings import OffloadSettings
-from shardfit.offload.store import Store, Transfer, bytes_of, share_of
+from shardfit.offload.store import OffloadStore, Transfer, bytes_of, share_of
 from shardfit.spec.errors import ShardfitError
 from shardfit.spec.sizes import format_size
 
@@ -27,7 +27,7 @@ def slab_sizes(nbytes: int) -> list[int]:
     return [_LARGEST_SLAB] * whole + [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
 
 
-class HostStore(Store):
+class HostStore(OffloadStore):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._stream = torch.Stream(device)

@@ -22,7 +22,7 @@ class Transfer(Protocol):
         """Order what the caller does next on its current stream after the copy. Raises if the copy has failed."""
 
 
-class Store(abc.ABC):
+class OffloadStore(abc.ABC):
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.allocator = ExtentAllocator(self._grow)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from shardfit.config.findings import note_lines, plain, require_accepted, shown
 from shardfit.config.flag_keys import read_flag
-from shardfit.config.flags import read_config_file, read_parallel_request
+from shardfit.config.flags import read_config_file, read_parallel_request, require_offload_dir
 from shardfit.config.request import Request, understand
 from shardfit.plan.hardware import HardwareFlags, read_hardware, whole_number
 from shardfit.plan.model_config import model_name, read_config
@@ -64,6 +64,7 @@ class PlanOptions:
     config_file: str | None = None
     use_deepspeed: bool = False
     deepspeed_config_file: str | None = None
+    offload_dir: str | None = None  # on the job's nodes, so it need not exist here
     quantize: str | None = None
     double_quant: bool = False
     revision: str | None = None
@@ -87,7 +88,10 @@ def read_plan_request(models: Sequence[str], options: PlanOptions) -> PlanReques
     if not models or not all(model.strip() for model in models):
         raise UsageError("no model was given. Name a hub id, or a folder that holds a config.json.")
     sizes = [f"{size}B" if isinstance(size, int) else size for size in (options.host_memory, options.device_memory)]
-    placement = read_parallel_request(options.layout or AUTO, sizes[0], sizes[1], options.techniques)
+    placement = read_parallel_request(
+        options.layout or AUTO, sizes[0], sizes[1], options.techniques, options.offload_dir
+    )
+    require_offload_dir(placement)
     typed = {
         "cpu": options.cpu or None,
         "num_processes": options.num_processes,

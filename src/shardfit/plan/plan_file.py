@@ -16,6 +16,7 @@ _FORMAT, _VERSION = "shardfit-plan", 1
 FLAGS = (
     *("config_file", "cpu", "num_processes", "num_machines", "mixed_precision"),
     *("layout", *TECHNIQUE_NAMES, "host_memory", "device_memory", "use_deepspeed", "deepspeed_config_file"),
+    "offload_dir",
 )
 _SWITCHES, _PATHS = ("cpu", "use_deepspeed"), ("config_file", "deepspeed_config_file")
 
@@ -33,6 +34,7 @@ def launch_flags(asked: PlanRequest, plan: ParallelPlan) -> dict[str, object]:
         "num_machines": topology.nodes if topology.nodes > 1 or asked.request.settings.find("num_machines") else None,
         "mixed_precision": options.mixed_precision and asked.work.training.mixed_precision,
         **(plan.flags if asked.work.task != "generate" else {"layout": plan.layout}),
+        "offload_dir": placement.offload_dir,
         "host_memory": on_cpu and placement.host_memory and _size(options.host_memory),
         "device_memory": on_cpu and placement.device_memory and _size(options.device_memory),
     }

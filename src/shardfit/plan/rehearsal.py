@@ -73,6 +73,7 @@ def rehearse(flags: Flags, described: HardwareFlags, arguments: list[str], keep_
         **{finding.name: finding.written for finding in flags.accelerate},
         **{"num_processes": topology.ranks, "num_machines": topology.nodes if topology.nodes > 1 else None},
         **(done.plan.flags if done.is_for_all else flags.techniques),
+        "offload_dir": flags.offload_dir,
         **({} if hardware.architecture else {"host_memory": flags.host_memory, "device_memory": flags.device_memory}),
     }
     notes += [*note_lines(request.findings), *done.notes]

@@ -10,7 +10,7 @@ from shardfit.distributed.devices import is_host
 from shardfit.offload.disk_store import PIECE
 from shardfit.offload.extents import Extents
 from shardfit.offload.host_store import slab_sizes
-from shardfit.offload.store import Store, Transfer
+from shardfit.offload.store import OffloadStore, Transfer
 from shardfit.offload.stores import Place, Stores
 from shardfit.simulate import fake_storage
 from shardfit.simulate.fake_storage import Like, Tag
@@ -20,7 +20,7 @@ _UNLIMITED = 2**62  # the forecast sets what was used against the hardware
 
 
 class SimulatedStores(Stores):
-    def _open(self, where: Place, device: torch.device, folder: str | None) -> Store:
+    def _open(self, where: Place, device: torch.device, folder: str | None) -> OffloadStore:
         return _SimulatedStore(where, device)
 
 
@@ -32,7 +32,7 @@ class _Finished:
         pass
 
 
-class _SimulatedStore(Store):
+class _SimulatedStore(OffloadStore):
     def __init__(self, where: Place, device: torch.device) -> None:
         super().__init__(device)
         self._where = where

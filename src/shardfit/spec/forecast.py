@@ -171,7 +171,9 @@ class Forecast:
         """The one that starts the job as it was planned."""
         words = ["shardfit", "launch"]
         for name, value in self.launch_flags.items():
-            is_ours = name.endswith("_memory") or name in TECHNIQUE_NAMES  # Accelerate's flags keep its spelling
+            is_ours = (
+                name.endswith(("_memory", "_dir")) or name in TECHNIQUE_NAMES
+            )  # Accelerate's flags keep its spelling
             words.append(f"--{name.replace('_', '-') if is_ours else name}")
             if value is not True:
                 words.append(str(value))

@@ -233,6 +233,7 @@ class ParallelRequest:
     host_memory: int | None = None  # a budget that is not given is what the machine has free
     device_memory: tuple[int, ...] = ()  # one for all ranks, one per rank of a node, or one per rank
     techniques: Mapping[str, str] = field(default_factory=dict)  # the values of the flags that were given, by name
+    offload_dir: str | None = None  # absolute. Nothing is offloaded to disk without it
 
     def over(self, configured: ParallelPlan) -> ParallelPlan:
         """A config's plan with what is asked for here in its place. `auto` starts from it."""

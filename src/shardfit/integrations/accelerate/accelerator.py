@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -32,6 +33,7 @@ from shardfit.memory.activation_estimate import ActivationEstimate
 from shardfit.memory.budgets import Sizes, request_from
 from shardfit.memory.heap import Heap
 from shardfit.memory.registry import registry
+from shardfit.offload.settings import OffloadSettings
 from shardfit.patching.patcher import replacing
 from shardfit.spec.errors import UsageError
 from shardfit.spec.layout import REPLICATE, Topology
@@ -64,6 +66,7 @@ class Accelerator(AccelerateAccelerator):
         logits: `whole` or `chunked`.
         tile: `none` or `all`.
         offload_activations: `none`, `cpu` or `disk`.
+        offload_dir: the folder for what is offloaded to disk.
     """
 
     scaler: torch.amp.GradScaler | None
@@ -80,12 +83,14 @@ class Accelerator(AccelerateAccelerator):
         logits: str | None = None,
         tile: str | None = None,
         offload_activations: str | None = None,
+        offload_dir: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> None:
         techniques = {name: kwargs.pop(name, None) for name in TECHNIQUE_NAMES}
         techniques.update(offload=offload, recompute=recompute, logits=logits, tile=tile)
         techniques.update(offload_activations=offload_activations)
-        self._request = request_from(layout, host_memory, device_memory, **techniques)
+        self._request = request_from(layout, host_memory, device_memory, "Accelerator", offload_dir, **techniques)
+        context().get(OffloadSettings).update(self._request)
         self._deepspeed = DeepSpeedRun()
         self._added: list[Technique] = []  # by `auto`. They hold for its optimizers and for later models too
         given = _INHERITED.bind(self, *args, **kwargs).arguments

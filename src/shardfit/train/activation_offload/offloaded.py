@@ -5,13 +5,13 @@ import weakref
 import torch
 
 from shardfit import torch_private
-from shardfit.offload.store import Store, Transfer
+from shardfit.offload.store import OffloadStore, Transfer
 
 
 class OffloadedStorage:
     """It lives as long as a checkpoint may need it. Only a `Transfer` or `_kept` holds its memory on the device."""
 
-    def __init__(self, store: Store, tensor: torch.Tensor) -> None:
+    def __init__(self, store: OffloadStore, tensor: torch.Tensor) -> None:
         storage = tensor.untyped_storage()
         self.version = torch_private.write_count(tensor)
         self.views = 0  # that checkpoints have saved
