@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import shardfit
 from shardfit.fsdp import local_shards
+from shardfit.integrations import bitsandbytes
 
 pytestmark = pytest.mark.on_ranks(2)
 
@@ -111,3 +112,15 @@ def test_trainers_names_train_and_resume(name, checkpoints, tmp_path):
     expected = losses("replicate")
     assert losses("zero3") == pytest.approx(expected, abs=1e-4)
     assert losses("zero2", resume="zero3") == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["AdamW8bit", "AdEMAMix8bit", "Lion32bit"])
+def test_the_state_that_auto_counts_is_the_state_that_a_step_makes(kind):
+    weights = [nn.Parameter(torch.ones(shape, dtype=torch.bfloat16)) for shape in ((100, 100), (7,))]
+    optimizer = getattr(pytest.importorskip("bitsandbytes").optim, kind)(weights)
+    counted = bitsandbytes.weight_states(optimizer)
+    sum(weight.sum() for weight in weights).backward()
+    optimizer.step()
+    for weight in weights:
+        made = [value for name, value in optimizer.state[weight].items() if name.startswith(("state", "absmax"))]
+        assert counted[id(weight)].size == sum(value.nbytes for value in made)

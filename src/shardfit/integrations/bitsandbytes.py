@@ -15,8 +15,9 @@ from torch.distributed.tensor import DTensor
 from shardfit import torch_private
 from shardfit.distributed.ranks import shard_dimension
 from shardfit.fsdp import local_shards
-from shardfit.fsdp.sharded_parameter import ShardedParameter
+from shardfit.fsdp.sharded_parameter import ShardedParameter, current
 from shardfit.fsdp.state_dict_tensor import on_host
+from shardfit.train.optimizers import WeightState
 
 _BLOCK = 256
 _NORMED = ("lamb", "lars")  # whose step depends on the norm of the full weight
@@ -42,6 +43,32 @@ def adapt(optimizer: optim.Optimizer, is_sharded: bool) -> None:
         if is_sharded:
             vars(optimizer)["to_gpu"] = lambda: None  # each update brings its state
         vars(optimizer).setdefault("load_state_dict", functools.partial(_load_unsharded, optimizer))
+
+
+def twin(optimizer: optim.Optimizer, groups: list[dict[str, Any]]) -> Any:
+    """A new one with its settings, which its constructor takes and its groups do not hold."""
+    made: Any = object.__new__(type(optimizer))
+    vars(made).update({name: value for name, value in vars(optimizer).items() if not callable(value)})
+    vars(made).update(name2qmap={}, initialized=False)
+    optim.Optimizer.__init__(made, groups, optimizer.defaults)
+    return made
+
+
+def weight_states(optimizer: Any) -> dict[int, WeightState]:
+    """Learnt from its own `init_state`, on meta tensors."""
+    probe = twin(optimizer, [{"params": []}])
+    probe.is_paged, probe.name2qmap = False, dict(optimizer.name2qmap)
+    overrides = {id(getattr(module, name)): new for module, name, new in optimizer.mng.module_weight_config_triple}
+    found = {}
+    for group_index, group in enumerate(optimizer.param_groups):
+        for index, holder in enumerate(group["params"]):
+            weight = current(getattr(holder, "master_of", holder))
+            config = optimizer.get_config(group_index, index, group) | overrides.get(id(weight), {})
+            probe.get_config = lambda *_, config=config: config
+            probe.init_state(group, empty := torch.empty(weight.shape, device="meta"), group_index, index)
+            size = sum(value.nbytes for name, value in probe.state.pop(empty).items() if _is_cut(name))
+            found[id(weight)] = WeightState(size, follows_dtype=False, is_paged=optimizer.is_paged)
+    return found
 
 
 def get_config(optimizer: Any, group_index: int, index: int, group: dict[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ class ModelBytes:
     gradients: int = 0  # of the weights that an optimizer is known to hold
     state: int = 0  # of the optimizers that are known
     assumed_state: int = 0  # AdamW's, for trainable weights that no known optimizer holds
-    scratch: int = 0  # the masters' gradients, during a step
+    scratch: int = 0  # the masters' gradients during a step, and paged state, which can leave a full GPU
     root: int = 0
     largest_unit: int = 0
     # Loaded, but not given to prepare(). It may never be read, or may stay unsharded on every rank.

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import warnings
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -12,18 +11,22 @@ from torch import nn
 from shardfit.fsdp.sharded_parameter import ShardedParameter, current
 from shardfit.fsdp.wrap_policy import find_units, is_shardable
 from shardfit.memory.estimates import ModelBytes
+from shardfit.train.optimizers import WeightState, library_of
 from shardfit.train.policy import HALF, TrainingPolicy
 
 _ADAMW_MOMENTS = 2
 
-# For each weight that an optimizer holds, by id: the bytes of its state, or None if they could not be learnt.
-StateBytes = Mapping[int, int | None]
+# For each weight that an optimizer holds, by id: its state, or None if that could not be learnt.
+StateBytes = Mapping[int, WeightState | None]
 
 
-def state_bytes(optimizers: Iterable[torch.optim.Optimizer]) -> dict[int, int | None]:
+def state_bytes(optimizers: Iterable[torch.optim.Optimizer]) -> StateBytes:
     """Learnt by letting a copy of each optimizer take a step on meta tensors, one of each shape."""
-    found: dict[int, int | None] = {}
+    found: dict[int, WeightState | None] = {}
     for optimizer in optimizers:
+        if library := library_of(optimizer):
+            found.update(library.weight_states(optimizer))
+            continue
         for group in optimizer.param_groups:
             weights = [current(weight) for weight in group["params"]]
             by_kind = _step_on_meta(optimizer, group, {(weight.shape, weight.dtype) for weight in weights})
@@ -33,7 +36,7 @@ def state_bytes(optimizers: Iterable[torch.optim.Optimizer]) -> dict[int, int | 
 
 def _step_on_meta(
     optimizer: torch.optim.Optimizer, group: dict[str, object], kinds: set[tuple[torch.Size, torch.dtype]]
-) -> dict[tuple[torch.Size, torch.dtype], int]:
+) -> dict[tuple[torch.Size, torch.dtype], WeightState]:
     if not type(optimizer).__module__.startswith("torch.optim."):
         return {}  # another library's step may launch kernels or collectives of its own
     try:
@@ -49,10 +52,12 @@ def _step_on_meta(
             twin.step()
     except (RuntimeError, TypeError, ValueError):  # it needs values or a closure
         return {}
-    sizes = defaultdict(int)
-    for kind, weight in weights.items():
-        sizes[kind] = sum(value.nbytes for value in twin.state[weight].values() if getattr(value, "is_meta", False))
-    return sizes
+    return {
+        kind: WeightState(
+            sum(value.nbytes for value in twin.state[weight].values() if getattr(value, "is_meta", False))
+        )
+        for kind, weight in weights.items()
+    }
 
 
 def measure_model(model: nn.Module, counted: set[int], ranks_may_diverge: bool) -> ModelBytes:
@@ -88,12 +93,18 @@ def with_training(
     def master(weight: torch.Tensor) -> int:
         return weight.nbytes * widening(weight) if widening(weight) > 1 or copied_to_host else 0
 
+    def state(weight: torch.Tensor, paged: bool) -> int:
+        known = states[id(weight)]
+        if known is None or known.is_paged != paged:
+            return 0
+        return known.size * (widening(weight) if known.follows_dtype else 1)
+
     return dataclasses.replace(
         model,
-        scratch=sum(map(master, optimized or trainable)),
+        scratch=sum(map(master, optimized or trainable)) + sum(state(weight, paged=True) for weight in optimized),
         trainable=_total(trainable),
         gradients=_total(optimized),
-        state=sum((states[id(weight)] or 0) * widening(weight) + master(weight) for weight in optimized),
+        state=sum(state(weight, paged=False) + master(weight) for weight in optimized),
         assumed_state=sum(_ADAMW_MOMENTS * w.nbytes * widening(w) + master(w) * (not optimized) for w in unknown),
     )
 

@@ -10,6 +10,7 @@ from shardfit.inference.pipeline.simulated import simulate_inference
 from shardfit.integrations.simulated_optimizers import simulate_optimizers
 from shardfit.integrations.substitute import substitute_on_import
 from shardfit.integrations.transformers import simulated_generate, simulated_loading
+from shardfit.integrations.trl.simulated import simulate_trl
 from shardfit.machine.usage import held_by
 from shardfit.memory.budgets import Budgets
 from shardfit.memory.candidates import DecisionLog
@@ -44,6 +45,7 @@ def become_rank(
     )
     simulate_inference(entered)
     simulate_optimizers(entered)
+    simulate_trl(entered)
     return entered
 
 

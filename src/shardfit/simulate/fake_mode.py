@@ -1,5 +1,6 @@
 """The dispatch mode under which every operator runs: really if it is small, and otherwise only in shape."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -153,7 +154,9 @@ class FakeMode(torch_private.DispatchMode):
             positions: list[Any] = []
             for index in args[1]:
                 is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
-                positions += self._compute(aten.nonzero.default, (index,), {}).unbind(1) if is_mask else [index]
+                is_bound = is_mask and _selects_all_of_few(args[0], index)
+                with values.as_upper_bound() if is_bound else contextlib.nullcontext():
+                    positions += self._compute(aten.nonzero.default, (index,), {}).unbind(1) if is_mask else [index]
             return self._compute(op, (args[0], positions), kwargs)
         if guessed:
             values.note_guess(_READS.get(op, str(op)), sets_shape=op not in _READS)
@@ -194,6 +197,13 @@ class FakeMode(torch_private.DispatchMode):
             return True
         has_its_rows = made.ndim == 2 and len(made) in self.logits_widths
         return has_its_rows and first is not None and first.block.kind in ("logits", "gradients")
+
+
+def _selects_all_of_few(source: torch.Tensor, mask: torch.Tensor) -> bool:
+    """As where generated tokens are cut at their end. A guessed mask that selects nothing counts as selecting all."""
+    if any(tag and tag.is_fake for tag in map(tag_of, (source, mask))):
+        return False
+    return bool((known := fake_storage.computable(mask)).all() or not known.any())
 
 
 def _on_local_shards(handler: Handler, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:

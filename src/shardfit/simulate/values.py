@@ -1,7 +1,8 @@
 """Which tensors keep their values, and what stands in for those that only a real run has."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -55,6 +56,17 @@ def stand_in(op: Operator, args: Any, kwargs: dict[str, Any], like: Like) -> tor
 def note_guess(operation: str, sets_shape: bool) -> None:
     if line := calling_line():
         tracker().guesses[Guess(line, operation, sets_shape)] = None
+
+
+@contextlib.contextmanager
+def as_upper_bound() -> Iterator[None]:
+    """The sizes that are guessed in this block are the largest possible, and so leave the verdict certain."""
+    guesses = tracker().guesses
+    earlier = set(guesses)
+    yield
+    for guess in [guess for guess in guesses if guess not in earlier]:
+        del guesses[guess]
+        guesses[Guess(guess.line, guess.operation, sets_shape=False)] = None
 
 
 def watch_reading() -> None:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
@@ -37,12 +37,23 @@ _ELEMENTWISE = (
 COUNTERS = ("step", "mu_product", "eta", "mu")  # scalars, which have the shape of a scalar weight by accident
 
 
+class WeightState(NamedTuple):
+    """An optimizer's state for one full weight."""
+
+    size: int
+    follows_dtype: bool = True  # so that float32 master weights widen it
+    is_paged: bool = False  # it leaves a GPU that is full
+
+
 class OptimizerLibrary(Protocol):
     """For optimizers whose kernels take the memory of a weight, and so cannot be given a sharded one."""
 
     def owns(self, optimizer: optim.Optimizer) -> bool: ...
 
     def adapt(self, optimizer: optim.Optimizer, is_sharded: bool) -> None: ...
+
+    def weight_states(self, optimizer: optim.Optimizer) -> dict[int, WeightState]:
+        """By the id of each weight."""
 
 
 @dataclass
@@ -67,6 +78,10 @@ def record_of(optimizer: optim.Optimizer) -> OptimizerRecord:
 def add_library(library: OptimizerLibrary) -> None:
     if library not in (libraries := context().get(_Optimizers).libraries):
         libraries.append(library)
+
+
+def library_of(optimizer: optim.Optimizer) -> OptimizerLibrary | None:
+    return next((library for library in context().get(_Optimizers).libraries if library.owns(optimizer)), None)
 
 
 def watch_every_optimizer() -> None:
@@ -96,10 +111,9 @@ def give_full_state_dicts(optimizer: optim.Optimizer, offloaded: bool = False) -
         optimizer.register_load_state_dict_pre_hook(_cut_loaded_state)
         optimizer.register_load_state_dict_post_hook(_serve_state)
         _serve_state(optimizer)
-        for library in context().get(_Optimizers).libraries:
-            if library.owns(optimizer):
-                record.is_adapted = True
-                library.adapt(optimizer, is_sharded=True)
+        if library := library_of(optimizer):
+            record.is_adapted = True
+            library.adapt(optimizer, is_sharded=True)
 
 
 def drop_state(optimizer: optim.Optimizer) -> None:

@@ -29,6 +29,7 @@ from shardfit.inference import process_group
 from shardfit.integrations import bitsandbytes
 from shardfit.integrations.accelerate import ddp_settings, plugins, prepare
 from shardfit.integrations.deepspeed.engine import DeepSpeedRun
+from shardfit.integrations.trl.step import TrainerStep
 from shardfit.memory.activation_estimate import ActivationEstimate
 from shardfit.memory.budgets import Sizes, request_from
 from shardfit.memory.heap import Heap
@@ -71,6 +72,7 @@ class Accelerator(AccelerateAccelerator):
 
     scaler: torch.amp.GradScaler | None
     _models: list[nn.Module]
+    _trainer_step: TrainerStep | None = None  # while one of TRL's trainers prepares its model
 
     def __init__(
         self,
@@ -305,8 +307,10 @@ class Accelerator(AccelerateAccelerator):
         def tracer(batch: object, topology: Topology) -> Callable[[ParallelPlan], Trace]:
             from shardfit.integrations.accelerate import dry_run  # a job that plainly fits does not pay for it
 
-            return dry_run.DryRun(self, list(new), every, batch, topology, dry_run.architecture_of(self.device)).trace
+            architecture = dry_run.architecture_of(self.device)
+            return dry_run.DryRun(self, list(new), every, batch, topology, architecture, self._trainer_step).trace
 
+        loaders = [self._trainer_step.loader()] if self._trainer_step else loaders
         split_over = self.num_processes if self.split_batches else 1
         revise = ActivationEstimate(
             list(new), loaders or self._dataloaders, split_over, self.process_index == 0, tracer

@@ -16,7 +16,12 @@ from shardfit import torch_private
 from shardfit.distributed.ranks import node_name
 from shardfit.fsdp.slots import place
 from shardfit.fsdp.wrap_policy import slots_of
+from shardfit.integrations import bitsandbytes
+from shardfit.integrations.simulated_optimizers import simulate_optimizers
+from shardfit.integrations.transformers.simulated_generate import shorten_generation
 from shardfit.integrations.transformers.simulated_loading import do_without_flash_package
+from shardfit.integrations.trl.simulated import simulate_trl
+from shardfit.integrations.trl.step import TrainerStep
 from shardfit.lazy.lazy_tensor import LazyTensor, lazy_parameter, unread_source
 from shardfit.memory.batch_sample import TensorSample
 from shardfit.memory.budgets import Budgets
@@ -46,6 +51,7 @@ class DryRun:
     batch: object
     topology: Topology
     architecture: int | None
+    step: TrainerStep | None = None
     # Freeing a real GPU's tensor would call a driver that the forked process cannot use.
     _kept: list[object] = field(default_factory=list)
 
@@ -53,7 +59,7 @@ class DryRun:
         """For a process of its own."""
         if not allow_backward_after_fork():
             raise UntraceableError("this build of torch cannot trace in a process that has run a backward pass")
-        entered = context.current_simulation() or context.enter(self.topology, self.architecture)
+        entered = context.current_simulation() or self._enter()
         entered.phases.start_afresh()
         torch.set_default_device(None)  # a real GPU is out of this process's reach
         if modeling_utils := sys.modules.get("transformers.modeling_utils"):
@@ -71,6 +77,8 @@ class DryRun:
         batch = torch_private.map_only(TensorSample, lambda sample: sample.on(entered.device), self.batch)
 
         def call(model: nn.Module) -> object:
+            if self.step:
+                return {"loss": self.step.loss(model, batch, entered.device)}
             inner = accelerator.unwrap_model(model)
             if not isinstance(batch, Mapping):
                 return model(batch[0] if isinstance(batch, list | tuple) else batch)
@@ -82,6 +90,14 @@ class DryRun:
         if not self.architecture:
             training_loop.mark_offloaded(self.models, plan.offload)
         return tracker().traces(1)[0]
+
+    def _enter(self) -> context.SimulatedContext:
+        entered = context.enter(self.topology, self.architecture)
+        simulate_optimizers(entered)
+        if self.step:
+            simulate_trl(entered)
+            shorten_generation(sys.modules["transformers.generation.utils"], entered.phases)
+        return entered
 
     def _adapted_accelerator(self, plan: ParallelPlan, entered: context.SimulatedContext) -> accelerate.Accelerator:
         """The script's own, with its precision and its config, as on CPU ranks."""
@@ -134,6 +150,8 @@ class DryRun:
             ]
             if groups and type(optimizer).__module__.startswith("torch.optim."):
                 found.append(type(optimizer)(groups))  # type: ignore[call-arg]
+            elif groups and bitsandbytes.owns(optimizer):
+                found.append(bitsandbytes.twin(optimizer, groups))
             elif groups:  # another library's, whose kernels cannot be traced
                 found.append(optim.AdamW([weight for group in groups for weight in group["params"]]))
         return found

@@ -1,5 +1,6 @@
 """`generate` in a few steps: the prompt, the first new token, and the last."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -51,16 +52,22 @@ def _generate(phases: Phases, model: Any, generate: Callable[..., Any], given: d
     if new <= _FEW:
         return _run(phases, model, ["prefill", "decode"], generate)
 
-    def lengths(tokens: int) -> dict[str, int | None]:
-        return {**dict.fromkeys(_LENGTHS), "max_new_tokens": tokens, "min_length": 0, "max_length": None}
+    def lengths(tokens: int) -> dict[str, object]:
+        changes: dict[str, object] = {**dict.fromkeys(_LENGTHS), "max_new_tokens": tokens, "min_length": 0}
+        if given.get("generation_config") is None or given.keys() & _LENGTHS:
+            return changes
+        vars(config := copy.copy(given["generation_config"])).update(changes)  # transformers warns of both at once
+        return {"generation_config": config}
 
     _run(phases, model, ["prefill", "decode"], lambda: generate(**lengths(2)))
     if has_encoder:
         longer = {"decoder_input_ids": prompt[:, -1:].repeat(1, new - 3)}
     else:
+        # Not the prompt's last token, which may be the one that ends a text.
+        fillers = {name: model.config.get_text_config(decoder=True).vocab_size // 2, "attention_mask": 1}
         longer = {
-            key: torch.cat([given[key], given[key][:, -1:].expand(-1, new - 3)], dim=1)
-            for key in (name, "attention_mask")
+            key: nn.functional.pad(given[key], (0, new - 3), value=filler)
+            for key, filler in fillers.items()
             if given.get(key) is not None
         }
     # A sliding window's cache is a view of the whole prompt's until the first step has replaced it.

@@ -16,6 +16,7 @@ import torch
 from accelerate.utils import DeepSpeedPlugin
 from accelerate.utils.deepspeed import HfDeepSpeedConfig
 from torch import nn
+from torch.utils.data import DataLoader
 
 from shardfit.distributed.context import context
 from shardfit.distributed.devices import is_host
@@ -24,6 +25,7 @@ from shardfit.integrations import patches
 from shardfit.integrations.accelerate import plugins
 from shardfit.integrations.deepspeed import optimizer as parts
 from shardfit.integrations.transformers.trainer_checkpoints import patch_checkpoints
+from shardfit.integrations.trl.step import TrainerStep
 from shardfit.lazy import materialize
 from shardfit.patching.patcher import AppliedPatches, Function, Patcher, replacing
 from shardfit.spec.errors import UsageError
@@ -122,11 +124,17 @@ def _as_under_ddp(original: Function, self: Trainer) -> None:
 
 
 def _with_the_configs_parts(
-    original: Function, self: Trainer, max_steps: int, *args: object, **kwargs: object
+    original: Function,
+    self: Trainer,
+    max_steps: int,
+    train_dataloader: DataLoader[object],
+    *args: object,
+    **kwargs: object,
 ) -> object:
     if plugin := self.accelerator.deepspeed_plugin:
         _build_parts(self, plugin, max_steps)
-    return original(self, max_steps, *args, **kwargs)
+    with replacing(self.accelerator, _trainer_step=TrainerStep.of(self, train_dataloader)):
+        return original(self, max_steps, train_dataloader, *args, **kwargs)
 
 
 def _in_the_configs_type(original: Function, self: Trainer, data: object) -> object:

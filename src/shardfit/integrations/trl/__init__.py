@@ -1,0 +1,1 @@
+"""What forecasts need to know of TRL. Its trainers themselves run as Trainer does."""
