@@ -4,10 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from shardfit.distributed.context import context
+from shardfit.lazy.residency import Residency
 from shardfit.models.adapter import ModelAdapter, ModelAdapters
 from shardfit.spec.release import VERSION
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from shardfit.distributed.node_lock import one_rank_at_a_time
     from shardfit.inference.generate import generate_batches
     from shardfit.integrations.accelerate.accelerator import Accelerator
@@ -40,12 +43,20 @@ _HOMES = {
 
 def _model_adapters() -> list[ModelAdapter]:
     """One for each model library. They are passed in from here, because lower layers cannot import `integrations`."""
+    from shardfit.integrations.diffusers.adapter import DiffusersAdapter
     from shardfit.integrations.transformers.adapter import TransformersAdapter
 
-    return [TransformersAdapter()]
+    return [DiffusersAdapter(), TransformersAdapter()]
+
+
+def _may_load(module: "nn.Module") -> bool:
+    from shardfit.memory.registry import registry
+
+    return registry().may_load(module)
 
 
 context().provide(ModelAdapters, ModelAdapters(_model_adapters))
+context().provide(Residency, Residency(_may_load))
 
 
 def __getattr__(name: str) -> Any:

@@ -8,6 +8,7 @@ import sys
 
 import accelerate
 import bitsandbytes
+import diffusers.models.modeling_utils  # noqa: F401
 import peft
 import torch
 import transformers

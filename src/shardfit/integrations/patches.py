@@ -12,6 +12,7 @@ from shardfit.patching.torch_patches import TORCH
 
 ACCELERATE = Releases("accelerate", OLDEST["accelerate"], "1.16")
 TRANSFORMERS = Releases("transformers", OLDEST["transformers"], "5.27")
+DIFFUSERS = Releases("diffusers", "0.43", "0.43")
 
 # The launcher applies these as the script imports each library: see substitute.py.
 
@@ -67,6 +68,15 @@ LAZY_LOADING = Patch(
     (
         *members("transformers.modeling_utils", "_get_resolved_checkpoint_files get_checkpoint_shard_files"),
         *members("transformers.modeling_utils", "_get_device_map PreTrainedModel._load_pretrained_model"),
+    ),
+)
+DIFFUSERS_LOADING = Patch(
+    "diffusers' lazy loading",
+    DIFFUSERS,
+    "every rank would read all weights before a layout is chosen. shardfit.load applies it for the call",
+    members(
+        "diffusers.models.modeling_utils",
+        "load_state_dict _determine_device_map ModelMixin.from_pretrained ModelMixin._load_pretrained_model",
     ),
 )
 DEEPSPEED_CONFIG = Patch(

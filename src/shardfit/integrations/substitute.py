@@ -14,6 +14,7 @@ def substitute_on_import() -> None:
     after_import("transformers.integrations.deepspeed", _deepspeed_integration)
     after_import("transformers.training_args", _training_args)
     after_import("transformers.trainer", _trainer)
+    after_import("diffusers.models.modeling_utils", _diffusers_models)
 
 
 def _accelerate(module: ModuleType) -> None:
@@ -34,6 +35,12 @@ def _modeling_utils(module: ModuleType) -> None:
     applied = context().get(AppliedPatches)
     applied.apply(patches.LAZY_LOADING, pretrained.patch_loading, module)
     applied.apply(patches.FROM_PRETRAINED, loading.patch_from_pretrained, module)
+
+
+def _diffusers_models(module: ModuleType) -> None:
+    from shardfit.integrations.diffusers import pretrained
+
+    context().get(AppliedPatches).apply(patches.DIFFUSERS_LOADING, pretrained.patch_loading, module)
 
 
 def _deepspeed_integration(module: ModuleType) -> None:

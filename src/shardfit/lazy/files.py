@@ -76,6 +76,7 @@ class OpenFile:
         self._stamp = self._current_stamp()
         self._pages: mmap.mmap | None = None
         self._mapped: list[tuple[int, int]] = []
+        self._unwritten_pages: mmap.mmap | None = None
 
     def __repr__(self) -> str:
         return f"OpenFile({self._real_path!r})"
@@ -103,6 +104,13 @@ class OpenFile:
         if self._pages is None:
             self._pages = map_privately(self._descriptor)
         return torch.frombuffer(self._pages, dtype=torch.uint8, count=size, offset=offset)
+
+    def view(self, offset: int, size: int) -> torch.Tensor:
+        """These bytes without a copy, any number of times. They must not be written to."""
+        self._require_unchanged()
+        if self._unwritten_pages is None:
+            self._unwritten_pages = map_privately(self._descriptor)
+        return torch.frombuffer(self._unwritten_pages, dtype=torch.uint8, count=size, offset=offset)
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)

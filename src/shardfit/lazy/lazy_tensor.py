@@ -6,6 +6,7 @@ in a state dict) have one `LazyStorage`. That holds a `TensorSource` until the v
 - Casting, moving and cloning give a new `LazyStorage`, and read nothing.
 - An operator that only reads gets a copy that is dropped again, so that a checksum over a model does not load it.
 - An operator that writes or makes a view gets the stored value, so that every alias sees the write.
+- A weight that is streamed (see lazy/streaming.py) is kept only for a write. Its views are lazy too.
 """
 
 import copy
@@ -21,6 +22,7 @@ from torch import nn
 from shardfit import torch_private
 from shardfit.distributed.context import context
 from shardfit.distributed.devices import is_host
+from shardfit.lazy import streaming
 from shardfit.lazy.sources import Stored, TensorSource, cast, read_into, same_values
 from shardfit.patching import torch_patches
 from shardfit.patching.patcher import AppliedPatches
@@ -41,9 +43,10 @@ class _Parameters(weakref.WeakValueDictionary[int, torch.Tensor]):
 
 
 class LazyStorage:
-    def __init__(self, content: TensorSource | torch.Tensor, device: torch.device) -> None:
+    def __init__(self, content: TensorSource | torch.Tensor, device: torch.device, is_streamed: bool = False) -> None:
         self.content = content
         self.device = device
+        self.is_streamed = is_streamed
         self._reads = 0
 
     def keep(self, done: Callable[[int], None] | None = None) -> torch.Tensor:
@@ -54,15 +57,43 @@ class LazyStorage:
         return self.content
 
     def peek(self) -> torch.Tensor:
+        if self.is_streamed and not isinstance(self.content, torch.Tensor):
+            return streaming.borrow(self.content, self.device)
         self._reads += 1
         if isinstance(self.content, torch.Tensor) or self._reads > _PASSING_READS:
             return self.keep()
         return self._read(self.content)
 
+    def keep_for_saving(self) -> torch.Tensor:
+        """Saving asks for the memory of all weights at once. Those that are streamed to a device stay off it."""
+        if not self.is_streamed or is_host(self.device) or isinstance(self.content, torch.Tensor):
+            return self.keep()
+        if not isinstance(self.content, _InMemory):
+            self.content = _InMemory(LazyStorage(self.content, torch.device("cpu")).keep())
+        return self.content.values
+
     def _read(self, source: TensorSource, done: Callable[[int], None] | None = None) -> torch.Tensor:
         value = torch.empty(source.shape, dtype=source.dtype, device=self.device)
         read_into(value, source, done=done)
         return value
+
+
+class _ViewStorage(LazyStorage):
+    """Of a view of a streamed weight. Its content is a meta tensor with the view's shape, strides and offset."""
+
+    content: torch.Tensor
+
+    def __init__(self, like: torch.Tensor, base: LazyStorage) -> None:
+        super().__init__(like, base.device)
+        self.base = base
+
+    def keep(self, done: Callable[[int], None] | None = None) -> torch.Tensor:
+        return streaming.view_like(self.base.keep(done), self.content)
+
+    def peek(self) -> torch.Tensor:
+        if isinstance(self.base.content, torch.Tensor):
+            return self.keep()
+        return streaming.borrow_view(self.base.content, self.device, self.content)
 
 
 def unread_source(tensor: object) -> TensorSource | None:
@@ -85,7 +116,7 @@ class _InMemory:
     divisible = True
 
     def __init__(self, values: torch.Tensor) -> None:
-        self._values, self._name = values, secrets.token_hex(8)
+        self.values, self._name = values, secrets.token_hex(8)
         self.shape, self.dtype = tuple(values.shape), values.dtype
 
     def __repr__(self) -> str:
@@ -93,16 +124,19 @@ class _InMemory:
         return f"InMemory({self._name})"
 
     def read(self, start: int, stop: int, device: torch.device) -> torch.Tensor:
-        return (self._values[start:stop] if self.shape else self._values).to(device, copy=True)
+        return (self.values[start:stop] if self.shape else self.values).to(device, copy=True)
 
 
-def make_lazy(parameter: torch.Tensor) -> bool:
-    """Turn an ordinary parameter on the host into a lazy one, so that to move it copies nothing yet."""
+def make_lazy(parameter: torch.Tensor, source: TensorSource | None = None) -> bool:
+    """Turn an ordinary parameter on the host into a lazy one, so that to move it copies nothing yet.
+
+    Given a `source` that has its values, it may lie on any device, and its memory is freed.
+    """
     is_ordinary = type(parameter) is nn.Parameter and parameter.layout == torch.strided and parameter.is_contiguous()
     is_known_to_autograd = parameter.grad is not None or any(torch_private.gradient_hooks(parameter))
-    if not is_ordinary or not is_host(parameter.device) or is_known_to_autograd:
+    if not is_ordinary or not (source or is_host(parameter.device)) or is_known_to_autograd:
         return False
-    stand_in = lazy_parameter(_InMemory(parameter.data), parameter.device, parameter.requires_grad)
+    stand_in = lazy_parameter(source or _InMemory(parameter.data), parameter.device, parameter.requires_grad)
     if not torch_private.become(parameter, stand_in):
         return False
     vars(parameter).update(vars(stand_in))
@@ -152,9 +186,12 @@ class LazyTensor(torch.Tensor):
         return nn.Parameter(data, requires_grad)
 
     @classmethod
+    @torch.compiler.disable
     def __torch_dispatch__(cls, op: Operator, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if (result := _without_reading(op, args, kwargs)) is not None:
+            return result
+        if op.is_view and (result := _view_of_streamed(op, args, kwargs)) is not None:
             return result
         # Inference mode skips autograd, which is what reduces `to`, `contiguous` and the like to simpler operators.
         if torch.is_inference_mode_enabled() and op.overloadpacket in _CONVERSIONS:
@@ -199,7 +236,7 @@ class LazyTensor(torch.Tensor):
         return _stand_in(LazyStorage(source, self.device)).requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return self._as_ordinary(self.lazy_storage.keep()).__reduce_ex__(protocol)
+        return self._as_ordinary(self.lazy_storage.keep_for_saving()).__reduce_ex__(protocol)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._as_ordinary(self.lazy_storage.peek()))
@@ -218,8 +255,10 @@ class LazyTensor(torch.Tensor):
             return nn.Parameter(value, self.requires_grad)
         return value.detach().requires_grad_(self.requires_grad)
 
+    def untyped_storage(self) -> torch.UntypedStorage:  # type: ignore[override]
+        return self.lazy_storage.keep_for_saving().untyped_storage()
+
     data_ptr = _on_value("data_ptr")
-    untyped_storage = _on_value("untyped_storage")
     apply_ = _on_value("apply_")
     __dlpack__ = _on_value("__dlpack__")
 
@@ -253,7 +292,7 @@ def _without_reading(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         dtype, device = kwargs.get("dtype") or tensor.dtype, kwargs.get("device") or tensor.device
         if device.type == "meta":
             return torch.empty(tensor.shape, dtype=dtype, device=device)
-        return _stand_in(LazyStorage(cast(source, dtype), resolved_device(device)))
+        return _stand_in(LazyStorage(cast(source, dtype), resolved_device(device), tensor.lazy_storage.is_streamed))
     if packet in (aten.copy_, aten.equal) and (other := unread_source(args[1])) and math.prod(other.shape):
         if packet is aten.equal:
             return same_values(source, other)
@@ -261,6 +300,22 @@ def _without_reading(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
             tensor.lazy_storage.content = cast(other, tensor.dtype)
             return tensor
     return None
+
+
+def _view_of_streamed(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The lazy result of a view operator, or None if the weight is not streamed or has to be loaded for it."""
+    tensor = args[0]
+    if not isinstance(tensor, LazyTensor) or op.namespace != "aten":
+        return None
+    base = tensor.lazy_storage.base if isinstance(tensor.lazy_storage, _ViewStorage) else tensor.lazy_storage
+    if not base.is_streamed or isinstance(base.content, torch.Tensor):
+        return None
+    if (result := op.decompose(*args, **kwargs)) is not NotImplemented:  # such as `reshape`, which may copy
+        return result
+    if any(isinstance(leaf, torch.Tensor) for leaf in torch_private.leaves((args[1:], kwargs))):
+        return None
+    views = streaming.views_on_meta(op, tensor, math.prod(base.content.shape), args[1:], kwargs)
+    return torch_private.map_only(torch.Tensor, lambda like: _stand_in(_ViewStorage(like, base)), views)
 
 
 def _overwrite(op: Operator, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:

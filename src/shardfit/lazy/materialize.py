@@ -1,6 +1,6 @@
 """Loading a lazy model in full: when it is run before `prepare()`, and when it is replicated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import nn
@@ -10,8 +10,11 @@ from shardfit.distributed.context import context
 from shardfit.distributed.devices import is_host
 from shardfit.lazy.lazy_tensor import LazyTensor, lazy_parameters, make_lazy, materialize_parameter, unread_source
 from shardfit.lazy.progress import loading_bar
+from shardfit.lazy.residency import Residency
+from shardfit.lazy.sources import TensorSource, WeightReader, cast
 from shardfit.patching import torch_patches
 from shardfit.patching.patcher import AppliedPatches, Function, Patcher
+from shardfit.spec.errors import CheckpointError
 
 
 def make_weights_lazy(model: nn.Module) -> None:
@@ -52,10 +55,40 @@ def materialize_model(model: nn.Module, done: Callable[[int], None] | None = Non
     stop_loading_when_run(model)
 
 
+def unload(model: nn.Module, sources: Mapping[str, TensorSource]) -> None:
+    """Free the weights, by name, that still have the values of the sources which they were loaded from."""
+    for name, source in sources.items():
+        weight = model.get_parameter(name)
+        if type(weight) is nn.Parameter and _is_only_copy_of(weight, source := cast(source, weight.dtype)):
+            make_lazy(weight, source)
+    _stream(model)
+    stop_loading_when_run(model)
+    load_when_run(model)
+
+
+def _is_only_copy_of(weight: torch.Tensor, source: TensorSource) -> bool:
+    """No count shows a write through `.data`, so the values are compared. A view must go on following the weight."""
+    if tuple(weight.shape) != source.shape or not weight.is_contiguous() or torch_private.storage_users(weight) > 1:
+        return False
+    try:
+        return context().get(WeightReader).holds(weight.detach(), source)
+    except CheckpointError:  # the file has been overwritten since
+        return False
+
+
+def _stream(model: nn.Module) -> None:
+    """A quantized weight is loaded all the same: its kernels take its memory, and not an operator's argument."""
+    for parameter in model.parameters():
+        if type(parameter) is LazyTensor:
+            parameter.lazy_storage.is_streamed = True
+        elif isinstance(parameter, LazyTensor):
+            materialize_parameter(parameter)
+
+
 def occupy_devices() -> None:
     """Load every weight that is meant for an accelerator, so that its free memory reads as it would without us."""
     for parameter in lazy_parameters():
-        if isinstance(parameter, LazyTensor) and not is_host(parameter.device):
+        if isinstance(parameter, LazyTensor) and not (is_host(parameter.device) or parameter.lazy_storage.is_streamed):
             parameter.lazy_storage.keep()
 
 
@@ -66,25 +99,31 @@ def _load_weights(model: nn.Module, done: Callable[[int], None] | None) -> None:
 
 
 @torch.compiler.disable
-def _load_with_bar(module: nn.Module) -> None:
+def _load_or_stream(module: nn.Module) -> bool:
+    if not context().get(Residency).may_load(module):
+        _stream(module)
+        return False
     # A single layer that is called on its own gets no bar.
     with loading_bar(unread_bytes(module) if hasattr(module, "save_pretrained") else 0) as done:
         _load_weights(module, done)
+    return True
 
 
 @torch.compiler.assume_constant_result
-def _load_to_run(module: nn.Module) -> None:
+def _load_to_run(module: nn.Module) -> bool:
     """The compiler calls this while it traces, with no break in the graph."""
-    _load_with_bar(module)
+    return _load_or_stream(module)
 
 
 class _LoadBeforeForward:
     def __call__(self, module: nn.Module, args: object) -> None:
         if torch.jit.is_tracing():  # it would record the loading, and it holds on to the lazy tensors
             return
-        _load_to_run(module)
+        is_loaded = _load_to_run(module)
         if not torch.compiler.is_compiling():  # its guards refer to the hooks that it has seen
-            stop_loading_when_run(module)
+            # A streamed module is asked about again, since room may come free. Its parts follow it.
+            for part in [module] if is_loaded else module.children():
+                stop_loading_when_run(part)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "_LoadBeforeForward":
         return self

@@ -53,6 +53,19 @@ class WeightReader:
     def map(self, file: OpenFile, offset: int, size: int) -> torch.Tensor | None:
         return file.map(offset, size)
 
+    def view(self, file: OpenFile, offset: int, size: int) -> torch.Tensor:
+        return file.view(offset, size)
+
+    def holds(self, value: torch.Tensor, source: TensorSource) -> bool:
+        """Whether a contiguous tensor of the source's shape and dtype has its very bits."""
+        rows, step = row_count(source.shape), rows_per_piece(source)
+        for first in range(0, rows, step):
+            last = min(first + step, rows)
+            pieces = value[first:last] if value.ndim else value, source.read(first, last, value.device)
+            if not torch.equal(*(piece.reshape(-1).view(torch.uint8) for piece in pieces)):
+                return False
+        return True
+
     def populate(self, piece: torch.Tensor) -> None:
         if piece.is_cpu and piece.is_contiguous():
             populate(piece.data_ptr(), piece.nbytes)
@@ -135,9 +148,13 @@ class Stored:
         data = context().get(WeightReader).read(self.file, offset, span * self.dtype.itemsize, lent)
         return data.view(self.dtype).as_strided(shape, self.stride).contiguous().to(device)
 
+    @property
+    def is_mappable(self) -> bool:
+        return self.file.may_map and self.divisible and 0 not in self.shape and not self.offset % self.dtype.itemsize
+
     def map(self) -> torch.Tensor | None:
         """The tensor on the file's own pages, which ranks share and the kernel may drop, if its place allows."""
-        if not self.divisible or 0 in self.shape or self.offset % self.dtype.itemsize:
+        if not self.is_mappable:
             return None
         data = context().get(WeightReader).map(self.file, self.offset, math.prod(self.shape) * self.dtype.itemsize)
         return None if data is None else data.view(self.dtype).view(self.shape).detach()

@@ -1,6 +1,7 @@
 """The tensors of a checkpoint's files, as sources. No weight is read."""
 
 import math
+import os
 import re
 import zipfile
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from shardfit import torch_private
 from shardfit.lazy.files import OpenFile
 from shardfit.lazy.sources import Stored
 from shardfit.spec.errors import CheckpointError
+from shardfit.spec.notices import announce
 from shardfit.weights.headers import REPLACE_IT, read_header, refuse_lfs_pointer
 
 DTYPES = {
@@ -38,6 +40,16 @@ _LEGACY_MAGIC = b"\x80\x02\x8a\x0a"  # how torch.save began a file before versio
 
 class NotLazyError(Exception):
     """The checkpoint is sound, but has to be loaded whole. The message completes "because"."""
+
+
+def announce_not_lazy(name: str, reason: str) -> None:
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        announce(f"note: {name} is loaded at once, because {reason}.")
+    else:
+        announce(
+            f"note: every rank loads {name} whole, because {reason}. "
+            "If the host is short of memory, load it inside `with shardfit.one_rank_at_a_time():`."
+        )
 
 
 def open_checkpoint(paths: Sequence[str]) -> dict[str, Stored]:

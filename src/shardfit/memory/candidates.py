@@ -65,6 +65,7 @@ class Decision:
     candidates: Candidates
     given: ParallelPlan  # by the flags and the config
     reason: str  # for the layout
+    streamed: int = 0  # the bytes of the waiting models, if they have no room. `waiting` is then what is in flight
 
 
 @dataclass

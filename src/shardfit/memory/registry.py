@@ -2,9 +2,10 @@
 
 import dataclasses
 import gc
+import os
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
@@ -12,14 +13,13 @@ from torch import nn
 from shardfit.distributed.context import context
 from shardfit.distributed.devices import is_host
 from shardfit.distributed.ranks import all_gather_object, in_group, topology_of
-from shardfit.fsdp.sharded_parameter import ReplacedParameter, ShardedParameter, current
-from shardfit.lazy.lazy_tensor import lazy_parameters
-from shardfit.memory import estimates, messages, model_bytes
+from shardfit.fsdp.sharded_parameter import ShardedParameter, current
+from shardfit.memory import estimates, frozen, messages, model_bytes
 from shardfit.memory.budgets import Budgets, measure_rank
-from shardfit.memory.candidates import Candidates, Decision, DecisionLog, Reviser, by_bytes, from_there_on
+from shardfit.memory.candidates import Candidates, Choice, Decision, DecisionLog, Reviser, by_bytes, from_there_on
 from shardfit.memory.estimates import ModelBytes, Need, PlannedModels
 from shardfit.memory.search import candidate_plans, layouts_to_try, needs_sharding
-from shardfit.spec.capacity import Rank
+from shardfit.spec.capacity import ACTIVATION_RESERVE, Rank
 from shardfit.spec.errors import DoesNotFitError, ShardfitError
 from shardfit.spec.layout import AUTO, REPLICATE, ZERO3, Layout, Topology
 from shardfit.spec.parallel_plan import ParallelPlan, ParallelRequest
@@ -33,6 +33,8 @@ class _ModelEntry:
     borrowed: set[int]  # ids of weights that an earlier model counts
     policy: TrainingPolicy
     on_host: bool  # the rank computes there
+    # By the name of a pool, what a trace of the model has added to the estimate from its bytes.
+    traced: dict[str, int] = field(default_factory=dict)
 
 
 class ModelRegistry:
@@ -43,6 +45,8 @@ class ModelRegistry:
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._ranks: list[Rank] = []
         self._request: ParallelRequest | None = None
+        self._is_streaming = False  # the last plan left no room for the models that were not prepared
+        self.frozen = frozen.FrozenModels(self._prepared_ids)
 
     def layout_of(self, model: nn.Module) -> Layout | None:
         return self._entries[model].plan.sharding if model in self._entries else None
@@ -76,12 +80,23 @@ class ModelRegistry:
         choice = by_bytes(candidates, plans)
         even_offloaded = plans[-1].offload == "all" and estimates.tightest(candidates.needs(plans[-1])).impossible
         self._refuse_if_impossible(choice.need, candidates.job(choice.plan), even_offloaded)
+        waiting = candidates.waiting.weights
+        if not frozen.waiting_models_fit(candidates, choice.plan):
+            candidates, choice = frozen.with_waiting_streamed(candidates, choice)
         if revise and request.layout == AUTO and not inherited and not choice.need.impossible:
-            choice = revise(candidates, choice, from_there_on(candidates, plans, choice.plan))
+            candidates, choice = _revised(revise, candidates, choice, plans)
 
+        if choice.is_traced:
+            new[models[0]].traced = _added_by_trace(candidates, choice)
         self._entries.update({model: dataclasses.replace(entry, plan=choice.plan) for model, entry in new.items()})
         context().get(DecisionLog).plans.append(choice.plan)
-        return Decision(choice, candidates, given, reason)
+        self._is_streaming = candidates.waiting.weights < waiting
+        self._leave_room(self._with_training(self._entries))
+        return Decision(choice, candidates, given, reason, waiting if self._is_streaming else 0)
+
+    def may_load(self, module: nn.Module) -> bool:
+        """For a lazy module that is called without having been prepared."""
+        return self.frozen.may_load(module, len(self._entries))
 
     def add_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Check the job again, now that more of it is certain."""
@@ -92,20 +107,35 @@ class ModelRegistry:
         if job := estimates.as_known(self._with_training(self._entries)):
             need = estimates.tightest(estimates.needs(job, self._topology(), self._ranks))
             self._refuse_if_impossible(need, job, all(plan.offload == "all" for _, plan in job))
+            self._leave_room(job)
             messages.warn_if_tight(job[-1][1], need)
+
+    def _prepared_ids(self) -> set[int]:
+        return {id(weight) for model in self._entries for weight in _weights(model)}
+
+    def _leave_room(self, job: PlannedModels) -> None:
+        """Tell `frozen` what the prepared models leave."""
+        entries = list(self._entries.values())
+        needs = [
+            dataclasses.replace(n, pessimistic=n.pessimistic + sum(e.traced.get(n.pool.name, 0) for e in entries))
+            for n in estimates.needs(_as_far_as_known(job), self._topology(), self._ranks)
+        ]
+        reserve = 0 if any(entry.traced for entry in entries) and not self._is_streaming else ACTIVATION_RESERVE
+        rank = int(os.environ.get("RANK", "0")) if in_group() else 0
+        self.frozen.leave(frozen.spare_beside(needs, self._ranks, rank, reserve))
 
     def _measure(
         self, models: list[nn.Module], request: ParallelRequest, policy: TrainingPolicy, device: torch.device
     ) -> tuple[dict[nn.Module, _ModelEntry], Candidates]:
         """Entries for the new models, and rank 0's count of all models against every rank's budgets. A collective."""
-        counted = {id(weight) for model in self._entries for weight in _weights(model)}
+        counted = self._prepared_ids()
         new = {}
         for model in models:
             ids = {id(weight) for weight in _weights(model)}
             size = model_bytes.measure_model(model, counted, policy.ranks_may_diverge)
             new[model] = _ModelEntry(request.over(policy.base_plan), size, ids & counted, policy, is_host(device))
             counted |= ids
-        pending = [w for w in lazy_parameters() if id(w) not in counted and type(w) is not ReplacedParameter]
+        pending = frozen.unprepared_weights(counted)
 
         # Later, the earlier models and their activations would be counted twice.
         rank = None
@@ -155,6 +185,31 @@ def registry() -> ModelRegistry:
 
 def _weights(model: nn.Module) -> list[torch.Tensor]:
     return [current(weight) for weight in model.parameters()]
+
+
+def _as_far_as_known(job: PlannedModels) -> PlannedModels:
+    """Once the script has shown an optimizer, a model without one is taken to be frozen."""
+    return estimates.as_known(job) if any(size.gradients for size, _ in job) else job
+
+
+def _revised(
+    revise: Reviser, candidates: Candidates, choice: Choice, plans: list[ParallelPlan]
+) -> tuple[Candidates, Choice]:
+    """The waiting models are streamed before the job runs out of memory, or the trained ones go to the host."""
+    revised = revise(candidates, choice, from_there_on(candidates, plans, choice.plan))
+    is_short = revised.need.load > 1 or revised.plan.offload != choice.plan.offload
+    if revised.is_traced and is_short:
+        smaller, choice = frozen.with_waiting_streamed(candidates, choice)
+        if smaller != candidates:
+            return smaller, revise(smaller, choice, from_there_on(smaller, plans, choice.plan))
+    return candidates, revised
+
+
+def _added_by_trace(candidates: Candidates, choice: Choice) -> dict[str, int]:
+    prepared = dataclasses.replace(candidates, waiting=ModelBytes(0)).job(choice.plan)
+    job = [*_as_far_as_known(prepared), *estimates.as_known([(candidates.waiting, choice.plan)])]
+    pairs = zip(choice.options[choice.plan], estimates.needs(job, candidates.topology, candidates.ranks), strict=True)
+    return {traced.pool.name: traced.pessimistic - estimated.pessimistic for traced, estimated in pairs}
 
 
 def _layouts(

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from shardfit.inference.pipeline.simulated import simulate_inference
+from shardfit.integrations.diffusers import simulated_loading as simulated_diffusers
 from shardfit.integrations.simulated_optimizers import simulate_optimizers
 from shardfit.integrations.substitute import substitute_on_import
 from shardfit.integrations.transformers import simulated_generate, simulated_loading
@@ -40,6 +41,8 @@ def become_rank(
     substitute_on_import()
     after_import("accelerate", lambda _: _start_afresh(entered))
     after_import("transformers.modeling_utils", simulated_loading.simulate_loading)
+    after_import("diffusers.models.modeling_utils", simulated_diffusers.simulate_loading)
+    after_import("diffusers.pipelines.pipeline_utils", simulated_diffusers.download_no_weights)
     after_import(
         "transformers.generation.utils", lambda module: simulated_generate.shorten_generation(module, entered.phases)
     )

@@ -34,6 +34,12 @@ class SimulatedReader(WeightReader):
         pages = torch.empty(size, dtype=torch.uint8, device="meta")
         return fake_like(pages, CPU, tracker().host_pools & DEVICE) if file.may_map else None
 
+    def view(self, file: OpenFile, offset: int, size: int) -> torch.Tensor:
+        return fake_like(torch.empty(size, dtype=torch.uint8, device="meta"), CPU, pools=0)
+
+    def holds(self, value: torch.Tensor, source: TensorSource) -> bool:
+        return True
+
     def populate(self, piece: torch.Tensor) -> None:
         return None
 

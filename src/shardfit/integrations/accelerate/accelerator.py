@@ -93,6 +93,7 @@ class Accelerator(AccelerateAccelerator):
         techniques.update(offload_activations=offload_activations)
         self._request = request_from(layout, host_memory, device_memory, "Accelerator", offload_dir, **techniques)
         context().get(OffloadSettings).update(self._request)
+        registry().frozen.note_request(self, self._request)
         self._deepspeed = DeepSpeedRun()
         self._added: list[Technique] = []  # by `auto`. They hold for its optimizers and for later models too
         given = _INHERITED.bind(self, *args, **kwargs).arguments

@@ -70,10 +70,10 @@ class TransformersAdapter(ModelAdapter):
         generation = getattr(base, "generation_config", None)
         return {
             "class": type(base).__name__,
-            "config": json.dumps(base.config.to_dict(), default=_as_json, indent=2),
+            "config": json.dumps(base.config.to_dict(), default=as_json, indent=2),
             "name": str(getattr(base, "name_or_path", "")),
-            "generation": generation and json.dumps(generation.to_diff_dict(), default=_as_json),
-            "adapters": {name: json.dumps(each.to_dict(), default=_as_json) for name, each in (adapters or {}).items()},
+            "generation": generation and json.dumps(generation.to_diff_dict(), default=as_json),
+            "adapters": {name: json.dumps(each.to_dict(), default=as_json) for name, each in (adapters or {}).items()},
         }
 
     def can_export(self, description: Description) -> bool:
@@ -98,7 +98,7 @@ class TransformersAdapter(ModelAdapter):
             (folder / "config.json").write_text(description["config"], encoding="utf-8")
 
 
-def _as_json(value: object) -> object:
+def as_json(value: object) -> object:
     return sorted(value) if isinstance(value, set) else str(value)
 
 
