@@ -15,6 +15,10 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def own_buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
 def own_persistent_buffers(module: nn.Module) -> list[torch.Tensor]:
     skipped = module._non_persistent_buffers_set
     return [buffer for name, buffer in module._buffers.items() if buffer is not None and name not in skipped]
@@ -63,3 +67,14 @@ def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:
 def saved_learning_rates(scheduler_state: dict[str, Any]) -> list[float] | None:
     """What `get_last_lr()` gave when a scheduler's state dict was made."""
     return scheduler_state.get("_last_lr")
+
+
+def runs_only_forward(module: nn.Module) -> bool:
+    """Whether a call of the module has no hook of its own, for either pass, and is neither wrapped nor compiled."""
+    hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return not any(hooks) and module._compiled_call_impl is None
+
+
+def has_global_hooks() -> bool:
+    """Whether there are hooks that run for every module."""
+    return bool(nn.modules.module._has_any_global_hook())

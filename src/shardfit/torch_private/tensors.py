@@ -56,6 +56,24 @@ def aliased_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
             yield value, argument.alias_info.is_write
 
 
+def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments of an operator, with the defaults of those that were left out."""
+    return {
+        argument.name: args[position] if position < len(args) else kwargs.get(argument.name, argument.default_value)
+        for position, argument in enumerate(op._schema.arguments)
+    }
+
+
+def forbid_data_pointer(tensor: torch.Tensor) -> None:
+    """Have an extension that asks for the address of a tensor without memory fail, and not crash."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+
+
+def run_custom_backward(node: Any, gradients: dict[int, torch.Tensor]) -> Any:
+    """Call an autograd function's `backward` outside any pass, with the gradients of some of its outputs."""
+    return node.apply(*map(gradients.get, range(len(node._input_metadata))))
+
+
 def is_operator(func: object) -> bool:
     """One of torch's own functions, which count their writes and keep no reference to an argument."""
     return getattr(func, "__module__", None) in _OPERATOR_MODULES
