@@ -23,18 +23,25 @@ class Heap:
 
     def __init__(self) -> None:
         self._weights = self._resting = self._budget = 0
-        self._watching = self._keeping = False
+        self._watching = self._keeping = self._is_saving = False
 
     def before_loading(self, is_sharded: bool, load: float) -> None:
         """For a job on the host. `load` is the part of its budget that it is expected to take."""
         if is_sharded or load > _ROOMY or self._keeping:
             allocator.return_freed_memory()
-        self._watching, self._keeping = load <= _ROOMY, False
+        self._watching, self._keeping, self._is_saving = load <= _ROOMY, False, False
 
     def after_loading(self, weights: int, host_memory: int | None, local_ranks: int) -> None:
         self._weights += weights
         self._resting = held_by(os.getpid())
         self._budget = host_memory // local_ranks if host_memory else self._resting + available_memory() // local_ranks
+
+    def when_short(self) -> bool:
+        """A pass needs much of the free memory. Returns whether any may have been handed back."""
+        had_kept, self._watching, self._keeping, self._is_saving = not self._is_saving, False, False, True
+        if had_kept:
+            allocator.return_freed_memory()
+        return had_kept
 
     def before_backward(self) -> None:
         """A step holds all of its activations now."""

@@ -34,6 +34,12 @@ LAZY_LOGITS = Patch(
     "torch.compile would take lazy logits into a graph, which needs their memory",
     ("torch._dynamo.config.nontraceable_tensor_subclasses",),
 )
+INNER_CHECKPOINTS = Patch(
+    "checkpoints inside a block",
+    TORCH,
+    "for one call of a block: its own checkpoints must offload their inputs, and be recomputed as they first ran",
+    members("torch.utils.checkpoint", "_checkpoint_without_reentrant_generator CheckpointFunction.forward"),
+)
 DATA_PARALLEL = Patch(
     "DataParallel.replicate",
     TORCH,

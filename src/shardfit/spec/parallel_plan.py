@@ -120,7 +120,6 @@ class ParallelPlan:
             frees=("activations", "cache"),
             per_pass=True,
             needs_training=True,
-            module="activation_checkpoint",
             applied="recomputed",
         )
     )

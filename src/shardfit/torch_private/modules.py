@@ -1,6 +1,7 @@
 """A module's tables of weights and hooks, and how it is called."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -61,7 +62,18 @@ def apply_to_tensors(module: nn.Module, convert: Callable[[torch.Tensor], torch.
 
 def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     """Have `module(...)` run `wrapper(call, ...)`, outside its hooks. A copy of the module is not wrapped."""
-    module._compiled_call_impl = functools.partial(wrapper, module._compiled_call_impl or module._call_impl)
+    call = module._compiled_call_impl or functools.partial(_call, weakref.ref(module))
+    module._compiled_call_impl = functools.partial(wrapper, call)
+
+
+def _call(module: "weakref.ref[Any]", /, *args: object, **kwargs: object) -> object:
+    """A module that referred to itself would keep its weights until the next collection."""
+    return module()._call_impl(*args, **kwargs)  # type: ignore[union-attr]
+
+
+def keep_call_in_graphs(module: nn.Module) -> None:
+    """torch.compile goes straight to the `forward` of a module without hooks, past what `wrap_call` has added."""
+    module.register_forward_pre_hook({}.get)  # it returns the arguments, and a pickle of it names nothing of ours
 
 
 def saved_learning_rates(scheduler_state: dict[str, Any]) -> list[float] | None:

@@ -170,6 +170,10 @@ def keep_out_of_graphs(patcher: Patcher, cls: type[torch.Tensor]) -> None:
 # Any tensor
 
 
+def is_any_autocast_enabled() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
 def write_count(tensor: torch.Tensor) -> int:
     return tensor._version
 

@@ -1,13 +1,12 @@
-"""`--recompute all`: each block keeps only its inputs, and runs again in the backward pass.
+"""`--recompute`: a block keeps only its inputs, and runs again in the backward pass.
 
 The second run must see what the first saw, and leave no trace. So it gets copies of what a block changes as it runs:
 transformers' key-value cache, and buffers such as running statistics. torch restores the random state.
 """
 
 import copy
-import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,45 +14,50 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from shardfit import torch_private
-from shardfit.fsdp.wrap_policy import find_units
-from shardfit.spec.parallel_plan import ParallelPlan
 
 
-def apply(model: nn.Module, plan: ParallelPlan) -> int:
-    """Call before sharding. Returns the number of blocks."""
-    units = [unit.module for unit in find_units(model).units if not unit.is_root]
-    blocks = [unit for unit in units if next(unit.children(), None) is not None]
-    inner = {part for block in blocks for part in list(block.modules())[1:]}
-    blocks = [block for block in blocks if block not in inner]
-    for block in blocks:
-        torch_private.wrap_call(block, functools.partial(_call, block))
-    return len(blocks)
-
-
-def _call(block: nn.Module, call: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-    does_so_itself = block.training and getattr(block, "gradient_checkpointing", False) is True
-    if not torch.is_grad_enabled() or does_so_itself:
-        return call(*args, **kwargs)
-    inputs = _copy_caches((args, kwargs))
+def recomputed(block: nn.Module, call: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    """`call(*args, **kwargs)`. Only the checkpoint holds the tensors among those, so that they can be offloaded."""
+    given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+    tensors = {key: value for key, value in given.items() if isinstance(value, torch.Tensor)}
+    keys, positional = list(tensors), len(args)
+    others = {key: None if key in tensors else value for key, value in given.items()}
+    as_before = _copy_caches(others)
     buffers = [buffer for part in block.modules() for buffer in torch_private.own_persistent_buffers(part)]
     before, runs = [buffer.clone() for buffer in buffers], itertools.count()
 
-    def run() -> object:
+    def call_with(rest: dict[Any, Any], values: tuple[torch.Tensor, ...]) -> object:
+        named = rest | dict(zip(keys, values, strict=True))
+        return call(*[named.pop(index) for index in range(positional)], **named)
+
+    def run(*values: torch.Tensor) -> object:
         if next(runs) == 0:
-            return call(*args, **kwargs)
+            return call_with(others, values)
         now = [buffer.data for buffer in buffers]
         for buffer, value in zip(buffers, before, strict=True):
             buffer.data = value.clone()
         try:
-            old_args, old_kwargs = _copy_caches(inputs)
-            return call(*old_args, **old_kwargs)
+            return call_with(_copy_caches(as_before), values)
         finally:
             for buffer, value in zip(buffers, now, strict=True):
                 buffer.data = value
 
-    # The tensors only tell torch whose random state to keep.
-    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
-    return checkpoint(lambda *_: run(), *tensors, use_reentrant=False)
+    return checkpoint(run, *tensors.values(), use_reentrant=False)
+
+
+def cached_tensors(value: object, in_cache: bool = False) -> Iterator[torch.Tensor]:
+    """Those of the key-value caches among a block's arguments."""
+    if isinstance(value, torch.Tensor) and in_cache:
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from cached_tensors(item, in_cache)
+    elif _is_cache(value):
+        yield from cached_tensors(vars(value), True)
+
+
+def _is_cache(value: object) -> bool:
+    return any(kind.__module__ == "transformers.cache_utils" for kind in type(value).__mro__)
 
 
 def _copy_caches(value: Any) -> Any:
@@ -62,7 +66,7 @@ def _copy_caches(value: Any) -> Any:
         return type(value)(map(_copy_caches, value))
     if type(value) is dict:
         return {key: _copy_caches(item) for key, item in value.items()}
-    if any(kind.__module__ == "transformers.cache_utils" for kind in type(value).__mro__):
+    if _is_cache(value):
         value = copy.copy(value)
         vars(value).update(_copy_caches(vars(value)))
     return value

@@ -1,0 +1,31 @@
+"""What a rank can still allocate, asked as often as a block is called."""
+
+import time
+
+import torch
+
+from shardfit.distributed.context import context
+from shardfit.distributed.devices import is_host
+from shardfit.memory.budgets import Budgets
+from shardfit.memory.heap import Heap
+from shardfit.spec.parallel_plan import ParallelRequest
+
+_FRESH_SECONDS = 1
+_FAR_BELOW = 4  # a need that is so many times smaller than a fresh reading is not worth another
+
+
+class FreeMemory:
+    def __init__(self, request: ParallelRequest, device: torch.device, resident: int = 0) -> None:
+        """`resident` are the bytes of the models' tensors. They count where no allocator tells what a rank holds."""
+        self.device, self._request, self._resident = device, request, resident
+        self._bytes, self._stale_at = 0, 0.0
+
+    def for_need(self, need: int, activations: int = 0) -> int:
+        """The free bytes, exact unless `need` is far below them. `activations` add to the resident bytes."""
+        if _FAR_BELOW * need > self._bytes or time.monotonic() > self._stale_at:
+            budgets, held = context().get(Budgets), self._resident + activations
+            self._bytes = budgets.free(self._request, self.device, held)
+            if is_host(self.device) and 2 * need > self._bytes and context().get(Heap).when_short():
+                self._bytes = budgets.free(self._request, self.device, held)
+            self._stale_at = time.monotonic() + _FRESH_SECONDS
+        return self._bytes
