@@ -63,7 +63,7 @@ class Budgets:
     def measure(self, request: ParallelRequest, device: torch.device, tensors: Iterable[torch.Tensor]) -> Rank:
         on_host = device.type == "cpu"
         resident = sum(t.nbytes for t in tensors if t.device.type == device.type and unread_source(t) is None)
-        local_rank, rank = int(os.environ.get("LOCAL_RANK", "0")), int(os.environ.get("RANK", "0"))
+        local_rank = int(os.environ.get("LOCAL_RANK", "0"))
 
         used = max(0, held_by(os.getpid()) - resident * on_host)
         if (assignment := current_assignment()) and local_rank == 0:
@@ -74,15 +74,41 @@ class Budgets:
             local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
             host = Budget(available_memory() + local_ranks * resident * on_host, used, HOST_FLAG, False, free_swap())
 
-        sizes, budget = request.device_memory, None
-        held = 0 if on_host else torch.accelerator.memory_allocated(device) - resident
-        if sizes:
-            size = sizes[rank if len(sizes) == int(os.environ.get("WORLD_SIZE", "1")) else local_rank % len(sizes)]
+        budget, held = None, 0 if on_host else torch.accelerator.memory_allocated(device) - resident
+        if size := _device_budget(request):
             budget = Budget(size, max(0, held), DEVICE_FLAG)
         elif not on_host:
             free = torch.get_device_module(device).mem_get_info(device)[0] + torch.accelerator.memory_reserved(device)
             budget = Budget(free, max(0, held), DEVICE_FLAG, given=False)
         return Rank(node_name(), host, budget, on_host)
+
+    def free(self, request: ParallelRequest, device: torch.device, tensors: int = 0) -> int:
+        """The bytes that this rank can still allocate there. Of a host it counts on an equal part with its other ranks.
+
+        A CPU rank has no allocator to ask, so `tensors` is what counts against its `--device-memory`.
+        """
+        size = _device_budget(request)
+        if device.type == "cpu":
+            local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+            limits = [available_memory() // local_ranks, *([size - tensors] if size and tensors else [])]
+            if request.host_memory:
+                launcher = held_by(assignment.launcher_pid) if (assignment := current_assignment()) else 0
+                limits.append((request.host_memory - launcher) // local_ranks - held_by(os.getpid()))
+            return min(limits)
+        module, figures = torch.get_device_module(device), torch.accelerator.memory_stats(device)
+        free, total = module.mem_get_info(device)
+        limits = [free + figures.get("reserved_bytes.all.current", 0), size or total]
+        if device.type == "cuda":
+            limits.append(int(total * torch.cuda.get_per_process_memory_fraction(device)))
+        return int(min(limits) - figures.get("allocated_bytes.all.current", 0))
+
+
+def _device_budget(request: ParallelRequest) -> int | None:
+    """This rank's, of `--device-memory`."""
+    if not (sizes := request.device_memory):
+        return None
+    is_by_rank = len(sizes) == int(os.environ.get("WORLD_SIZE", "1"))
+    return sizes[int(os.environ.get("RANK" if is_by_rank else "LOCAL_RANK", "0")) % len(sizes)]
 
 
 def measure_rank(request: ParallelRequest, device: torch.device, tensors: Iterable[torch.Tensor]) -> Rank:

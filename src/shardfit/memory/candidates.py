@@ -51,6 +51,7 @@ class Choice:
     options: dict[ParallelPlan, list[Need]]  # that were weighed, fastest first
     remark: str = "before activations"
     is_traced: bool = False
+    traced_tokens: int = 0  # of the batch in the trace, if they are known
 
     @property
     def need(self) -> Need:
@@ -73,6 +74,7 @@ class DecisionLog:
     """A component of the context."""
 
     plans: list[ParallelPlan] = field(default_factory=list)
+    per_pass: list[str] = field(default_factory=list)  # what single forward passes have turned on, in words
     last_warning: str | None = None
 
 

@@ -136,7 +136,9 @@ def _run(
         from shardfit.simulate.training_loop import mark_offloaded
 
         mark_offloaded(simulation.phases.models, plan.offload)
-    return _Rehearsed(plan, len(plans) == 1, tracker().traces(hardware.topology.ranks), notes)
+    if per_pass := simulation.get(DecisionLog).per_pass:
+        notes.append(f"single forward passes turn on more: {'; '.join(per_pass)}")
+    return _Rehearsed(plan, len(plans) == 1 and not per_pass, tracker().traces(hardware.topology.ranks), notes)
 
 
 def _fail_unless_after_a_save(error: BaseException, has_saved: bool, notes: list[str]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
+from shardfit.distributed.devices import is_host
 from shardfit.inference.pipeline.simulated import simulate_inference
 from shardfit.integrations.diffusers import simulated_loading as simulated_diffusers
 from shardfit.integrations.simulated_optimizers import simulate_optimizers
@@ -17,6 +18,7 @@ from shardfit.memory.budgets import Budgets
 from shardfit.memory.candidates import DecisionLog
 from shardfit.patching.import_hooks import after_import
 from shardfit.simulate import context
+from shardfit.simulate.memory_tracker import DEVICE, HOST, tracker
 from shardfit.spec import allowances
 from shardfit.spec.capacity import DEVICE_FLAG, HOST_FLAG, Budget, Rank
 from shardfit.spec.hardware import MOST_MEMORY, Hardware
@@ -67,11 +69,25 @@ class _DescribedBudgets(Budgets):
 
     def __init__(self, hardware: Hardware) -> None:
         self._hardware = hardware
+        self._levels, self._events = {DEVICE: 0, HOST: 0}, 0  # after so many of the tracker's events
+        self._process = 0
         self._request = ParallelRequest()  # the script's Accelerator may be given budgets of its own
 
     def measure(self, request: ParallelRequest, device: torch.device, tensors: Iterable[torch.Tensor]) -> Rank:
         self._request = request
-        return self._of_rank(0, held_by(os.getpid()) + (allowances.CUDA_ON_HOST if self._hardware.architecture else 0))
+        self._process = held_by(os.getpid()) + (allowances.CUDA_ON_HOST if self._hardware.architecture else 0)
+        return self._of_rank(0, self._process)
+
+    def free(self, request: ParallelRequest, device: torch.device, tensors: int = 0) -> int:
+        for _, change, pools in tracker().events[self._events :]:
+            for pool in self._levels:
+                self._levels[pool] += change * bool(pools & pool)
+        self._events, rank = len(tracker().events), self._of_rank(0, self._process)
+        per_rank = (rank.host.size - allowances.LAUNCHER) // self._hardware.topology.ranks_per_node
+        limits = [per_rank - self._process - self._levels[HOST]] if is_host(device) else []
+        if rank.device and (rank.tensors_on_host or not is_host(device)):
+            limits.append(rank.device.room - self._levels[DEVICE])
+        return min(limits, default=MOST_MEMORY)
 
     def as_rank(self, own: Rank, number: int) -> Rank:
         """What another rank would have measured."""

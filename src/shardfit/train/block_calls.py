@@ -6,7 +6,7 @@ A plan gives each block one. A `Chooser` may give a call another, since no colle
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -18,7 +18,7 @@ from shardfit.distributed.context import context
 from shardfit.fsdp.wrap_policy import find_units
 from shardfit.patching.patcher import AppliedPatches
 from shardfit.patching.torch_patches import INNER_CHECKPOINTS
-from shardfit.spec.parallel_plan import ParallelPlan
+from shardfit.spec.parallel_plan import ParallelPlan, Technique
 from shardfit.train import activation_offload, tiling
 from shardfit.train.activation_checkpoint import recomputed
 
@@ -69,6 +69,10 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
 def planned_settings(plan: ParallelPlan, blocks: int) -> list[BlockSetting]:
     first = plan.recomputed_blocks(blocks)
     return [BlockSetting(index < first, plan.offload_activations, plan.tile) for index in range(blocks)]
+
+
+def count_with(technique: Technique, settings: Iterable[BlockSetting]) -> int:
+    return sum(getattr(setting, technique.name) != technique.values[0] for setting in settings)
 
 
 def install(blocks: list[nn.Module], plan: ParallelPlan, chooser: Chooser | None) -> None:

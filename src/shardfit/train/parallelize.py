@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardfit.fsdp import sharding
 from shardfit.lazy import materialize
 from shardfit.spec.parallel_plan import BY_COST, ParallelPlan, Technique
+from shardfit.train import block_calls
 from shardfit.train.policy import TrainingPolicy
 
 
@@ -28,9 +29,10 @@ def parallelize(
     device: torch.device,
     policy: TrainingPolicy,
     unmoved: Collection[nn.Module] = (),
+    chooser_for: Callable[[nn.Module, list[nn.Module]], block_calls.Chooser | None] = lambda model, blocks: None,
     on_read: Callable[[int], None] = lambda size: None,
 ) -> list[Applied]:
-    """Change the models in place: first by the techniques, cheapest first, then by the layout, which reads the weights.
+    """Change the models in place: first by the techniques, then by the layout, which reads the weights.
 
     It takes all models of one `prepare()`: they may have blocks in common, and no technique may find those sharded.
     Their weights already have the policy's types, on which the plan depends. Under a sharded layout, a collective.
@@ -38,13 +40,20 @@ def parallelize(
     Args:
         mesh: over which to shard, or None to replicate.
         unmoved: replicated models that the script moves to the device itself.
+        chooser_for: given a model and its blocks, what may change their settings for single calls.
         on_read: is told the bytes that this rank has read from files.
     """
     applied = []
-    for technique in BY_COST:
-        if technique.module and technique.is_on(plan):
-            apply = importlib.import_module(f".{technique.module}", __package__).apply
-            applied += [Applied(technique, model, apply(model, plan)) for model in models]
+    for model in models:
+        blocks = block_calls.find_blocks(model)
+        settings = block_calls.planned_settings(plan, len(blocks))
+        for technique in (each for each in BY_COST if each.is_on(plan)):
+            if technique.module:
+                apply = importlib.import_module(f".{technique.module}", __package__).apply
+                applied.append(Applied(technique, model, apply(model, plan)))
+            elif technique.name in block_calls.BlockSetting._fields:
+                applied.append(Applied(technique, model, block_calls.count_with(technique, settings)))
+        block_calls.install(blocks, plan, chooser_for(model, blocks))
 
     for model in models:
         if mesh is None:

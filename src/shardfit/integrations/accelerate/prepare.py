@@ -1,6 +1,7 @@
 """`prepare()` for models and optimizers: `memory` chooses a plan and reports it, and `train` applies it."""
 
 import dataclasses
+import functools
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,7 @@ from shardfit.machine.allocator import return_freed_memory
 from shardfit.memory import messages
 from shardfit.memory.candidates import Decision, Reviser
 from shardfit.memory.heap import Heap
+from shardfit.memory.per_pass.chooser import chooser_for
 from shardfit.memory.registry import registry
 from shardfit.spec.errors import ShardfitError
 from shardfit.spec.layout import AUTO, PIPELINE, ZERO3, Topology
@@ -89,7 +91,7 @@ def place_models(
         return_freed_memory()
     elif is_host(device):
         heap.before_loading(plan.sharding.sharded, choice.need.load)
-    _apply(accelerator, models, plan, decision.candidates.topology, policy)
+    _apply(accelerator, models, decision, request, policy)
     weights = sum(weight.numel() * weight.element_size() for model in models for weight in model.parameters())
     heap.after_loading(weights, request.host_memory, local_ranks)
     ranks.communicator().report(Placed(registry().layouts()))
@@ -120,14 +122,18 @@ def _join_group_for_offload(plan: ParallelPlan, device: torch.device) -> None:
 def _apply(
     accelerator: Accelerator,
     moves: dict[nn.Module, bool],
-    plan: ParallelPlan,
-    topology: Topology,
+    decision: Decision,
+    request: ParallelRequest,
     policy: TrainingPolicy,
 ) -> None:
+    plan, topology = decision.choice.plan, decision.candidates.topology
     models, unmoved, device = list(moves), [model for model, move in moves.items() if not move], accelerator.device
     mesh = ranks.mesh_for(plan.sharding, topology, device.type) if plan.sharding.sharded else None
+    choose = functools.partial(chooser_for, request, decision, device)
     with loading_bar(bytes_to_read(models, mesh)) as on_read:
-        applied = parallelize(models, plan, mesh, device=device, policy=policy, unmoved=unmoved, on_read=on_read)
+        applied = parallelize(
+            models, plan, mesh, device=device, policy=policy, unmoved=unmoved, chooser_for=choose, on_read=on_read
+        )
     messages.announce_applied(applied)
     if plan.sharding.sharded:
         if accelerator.ddp_handler and str(accelerator.ddp_handler.comm_hook) != "no":

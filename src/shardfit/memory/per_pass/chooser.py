@@ -10,6 +10,8 @@ from torch import nn
 
 from shardfit.distributed.context import context
 from shardfit.fsdp.sharded_parameter import current
+from shardfit.memory.candidates import Decision
+from shardfit.memory.estimates import certain_bytes
 from shardfit.memory.free_memory import FreeMemory
 from shardfit.memory.per_pass.block_costs import BlockCost, BlockInputs, BlockKind, Measurement
 from shardfit.memory.per_pass.heads import HeadChooser
@@ -18,7 +20,7 @@ from shardfit.memory.per_pass.schedule import Allowed, RestOfPass, Upcoming
 from shardfit.memory.per_pass.step_log import LoggedCall, StepLog
 from shardfit.spec.allowances import ALLOCATOR_SLACK
 from shardfit.spec.layout import Topology
-from shardfit.spec.parallel_plan import TECHNIQUES, ParallelPlan
+from shardfit.spec.parallel_plan import TECHNIQUES, ParallelPlan, ParallelRequest
 from shardfit.train import activation_offload
 from shardfit.train.block_calls import PLAIN, BlockCall, BlockSetting, planned_settings
 
@@ -35,10 +37,6 @@ class PassRules:
     named: frozenset[str]  # the techniques whose flags were given
     traced_tokens: int  # 0 if unknown
     topology: Topology
-
-    @property
-    def leaves_a_choice(self) -> bool:
-        return any(each.per_pass and each.name not in self.named for each in TECHNIQUES)
 
     def plan_for(self, tokens: int) -> ParallelPlan:
         return self.plan if tokens >= _AS_LARGE * self.traced_tokens else self.given
@@ -66,6 +64,8 @@ class PassChooser:
         """Call before sharding."""
         self._rules, self._free, self._notices = rules, free, PassNotices(type(model).__name__)
         self.heads = HeadChooser(model, rules.plan_for, "logits" not in rules.named, free, self._notices)
+        if rules.plan.logits != rules.given.logits:
+            self.heads.take_over()
         self._if_large, self._if_small = (planned_settings(plan, len(blocks)) for plan in (rules.plan, rules.given))
         kinds: dict[object, BlockKind] = {}
         self._blocks = []
@@ -192,6 +192,19 @@ class PassChooser:
             if any(setting[place] != least[place] for _, setting, least in own):
                 parts[name] = len({block for block, setting, _ in own if setting[place] != PLAIN[place]})
         self._notices.say(parts, inputs.hidden[:-1] if len(inputs.hidden) < 4 else inputs.hidden, free)
+
+
+def chooser_for(
+    request: ParallelRequest, decision: Decision, device: torch.device, model: nn.Module, blocks: list[nn.Module]
+) -> PassChooser | None:
+    """None if the flags leave nothing open. DataParallel's replicas would all call the first GPU's blocks."""
+    is_open = any(each.per_pass and each.name not in request.techniques for each in TECHNIQUES)
+    if not is_open or any(isinstance(part, nn.DataParallel) for part in model.modules()):
+        return None
+    choice, topology = decision.choice, decision.candidates.topology
+    rules = PassRules(choice.plan, decision.given, frozenset(request.techniques), choice.traced_tokens, topology)
+    at_rest = [(dataclasses.replace(size, gradients=0), plan) for size, plan in decision.candidates.job(choice.plan)]
+    return PassChooser(model, blocks, rules, FreeMemory(request, device, max(1, certain_bytes(at_rest, topology))))
 
 
 def _bytes_of(module: nn.Module) -> tuple[int, int]:

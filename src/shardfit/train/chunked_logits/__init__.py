@@ -6,6 +6,8 @@
 """
 
 import functools
+import itertools
+from collections.abc import Callable
 from typing import TypeGuard
 
 import torch
@@ -16,18 +18,31 @@ from shardfit.models.adapter import adapter_for
 from shardfit.spec.parallel_plan import ParallelPlan
 from shardfit.train.chunked_logits.operations import project
 
+IsWanted = Callable[[nn.Linear, torch.Tensor], bool]  # for one call of a head's layer, with its input
 
-def apply(model: nn.Module, plan: ParallelPlan) -> int:
-    """Returns the number of heads. One with an adapter, such as LoRA, has several layers as wide as the vocabulary."""
-    count = 0
+
+def apply(model: nn.Module, plan: ParallelPlan, is_wanted: IsWanted | None = None) -> int:
+    """Returns the number of heads. Without `is_wanted`, every call is chunked."""
+    heads = _heads(model)
+    for layer in itertools.chain(*heads):
+        if isinstance(vars(layer).get("forward"), _Forward | None):
+            vars(layer)["forward"] = _Forward(_forward, layer, is_wanted)
+    return len(heads)
+
+
+def head_layers(model: nn.Module) -> list[nn.Linear]:
+    """Those that can be chunked."""
+    return list(itertools.chain(*_heads(model)))
+
+
+def _heads(model: nn.Module) -> list[list[nn.Linear]]:
+    """One with an adapter, such as LoRA, has several layers as wide as the vocabulary."""
+    found = []
     for head in {adapter_for(module).head(module) for module in model.modules()}:
-        layers = [part for part in head.modules() if _is_plain_linear(part)] if head is not None else []
-        vocabulary = max((layer.out_features for layer in layers), default=0)
-        for layer in layers:
-            if layer.out_features == vocabulary:
-                vars(layer).setdefault("forward", _Forward(_forward, layer))
-        count += bool(layers)
-    return count
+        if layers := [part for part in head.modules() if _is_plain_linear(part)] if head is not None else []:
+            vocabulary = max(layer.out_features for layer in layers)
+            found.append([layer for layer in layers if layer.out_features == vocabulary])
+    return found
 
 
 def _is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
@@ -38,13 +53,14 @@ def _is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
 class _Forward(functools.partial[torch.Tensor]):
     def __reduce__(self) -> tuple[object, ...]:
         """A copy of the model, or a pickled one, has nothing of shardfit's."""
-        return functools.partial, (nn.Linear.forward, *self.args)
+        return functools.partial, (nn.Linear.forward, self.args[0])
 
 
 @torch.compiler.disable
-def _forward(layer: nn.Linear, input: torch.Tensor) -> torch.Tensor:
+def _forward(layer: nn.Linear, is_wanted: IsWanted | None, input: torch.Tensor) -> torch.Tensor:
     """Lazy logits hold a copy of the weight, so they only pay if they are larger than that."""
     is_large = input.numel() > layer.in_features**2 and layer.out_features > layer.in_features
-    if is_large and type(input) is torch.Tensor and torch_private.has_storage(input) and not torch.jit.is_tracing():
+    is_plain = type(input) is torch.Tensor and torch_private.has_storage(input) and not torch.jit.is_tracing()
+    if is_large and is_plain and (is_wanted is None or is_wanted(layer, input)):
         return project(input, layer.weight, layer.bias)
     return nn.Linear.forward(layer, input)
