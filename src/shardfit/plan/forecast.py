@@ -33,7 +33,9 @@ def search(asked: PlanRequest) -> tuple[Planner, list[Outcome]]:
     context = context_of(sources)
     if asked.options.seq_len is None and context:
         work = dataclasses.replace(work, seq_len=max(1, min(work.seq_len, context - (work.tokens - work.seq_len))))
-    work = dataclasses.replace(work, models=tuple(source.name for source in sources))
+    work = dataclasses.replace(
+        work, models=tuple(source.name for source in sources), named=tuple(asked.placement.techniques)
+    )
     planner = Planner(work, sources, asked.hardware, worker_variables(asked.request))
     plans = _plans(planner, asked.placement)
     return planner, try_in_order(plans, planner.outcome, in_parallel=len(plans) > 1)

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from shardfit.inference.placement import AutoPlacement, InferenceOptions
 from shardfit.integrations.accelerate.accelerator import Accelerator
+from shardfit.memory.applicability import NamedTechniques
 from shardfit.models.adapter import adapter_for
 from shardfit.plan.dpo import dpo_loss
 from shardfit.plan.models import Source, unbuildable
@@ -76,7 +77,9 @@ def enter(work: Work, hardware: Hardware, variables: Mapping[str, str], plan: Pa
         training = dataclasses.replace(training, deepspeed=config)
     placement = ParallelRequest().with_flags(plan.flags)
     job = Job("", False, topology.ranks, True, Nodes(topology.nodes), placement, training=training)
-    return become_rank(job, hardware, {**variables, "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": str(passes)})
+    entered = become_rank(job, hardware, {**variables, "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": str(passes)})
+    entered.provide(NamedTechniques, NamedTechniques(only_tried=set(plan.flags) - set(work.named)))
+    return entered
 
 
 def load_model(work: Work, source: Source, trained: bool) -> PreTrainedModel:

@@ -27,6 +27,7 @@ class Work:
     loss_only: bool = False
     frozen: tuple[int, ...] = ()  # places in `models`
     training: Training = field(default_factory=Training)
+    named: tuple[str, ...] = ()  # the techniques whose flags the user has given
     leaves_weights_unused: bool = False  # so that under DDP the script must set `find_unused_parameters`
     quantize: str | None = None  # how bitsandbytes quantizes the models as they are loaded
     double_quant: bool = False

@@ -23,6 +23,7 @@ from shardfit.integrations.transformers.simulated_loading import do_without_flas
 from shardfit.integrations.trl.simulated import simulate_trl
 from shardfit.integrations.trl.step import TrainerStep
 from shardfit.lazy.lazy_tensor import LazyTensor, lazy_parameter, unread_source
+from shardfit.memory.applicability import NamedTechniques
 from shardfit.memory.batch_sample import TensorSample
 from shardfit.memory.budgets import Budgets
 from shardfit.memory.registry import ModelRegistry, registry
@@ -108,6 +109,7 @@ class DryRun:
         self._kept.append((registry(), dict(vars(accelerator))))
         entered.provide(ModelRegistry, ModelRegistry())
         entered.provide(Budgets, _Unmeasured())
+        entered.provide(NamedTechniques, NamedTechniques(only_tried=set(plan.flags)))
         accelerator.state.dynamo_plugin.backend = DynamoBackend.NO
         accelerator._request = accelerator._request.with_flags(plan.flags)
         accelerator._models, accelerator._optimizers, accelerator._schedulers = [], [], []

@@ -21,6 +21,7 @@ from shardfit.lazy import materialize
 from shardfit.lazy.progress import loading_bar
 from shardfit.machine.allocator import return_freed_memory
 from shardfit.memory import messages
+from shardfit.memory.applicability import require_applied
 from shardfit.memory.candidates import Decision, Reviser
 from shardfit.memory.heap import Heap
 from shardfit.memory.per_pass.chooser import chooser_for
@@ -134,6 +135,7 @@ def _apply(
         applied = parallelize(
             models, plan, mesh, device=device, policy=policy, unmoved=unmoved, chooser_for=choose, on_read=on_read
         )
+    require_applied(applied, request, device)
     messages.announce_applied(applied)
     if plan.sharding.sharded:
         if accelerator.ddp_handler and str(accelerator.ddp_handler.comm_hook) != "no":

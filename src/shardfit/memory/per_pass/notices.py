@@ -26,8 +26,7 @@ class PassNotices:
             f"{count(parts[each.name], each.part)} of {self._model} {each.applied} ({each.flag} {each.off} overrides)"
             for each in new
         ]
-        cause = (
-            f"a pass of {' x '.join(map(str, shape))} does not fit as it is into the {format_size(max(0, free))} free"
-        )
+        batch, room = " x ".join(map(str, shape)), format_size(max(0, free))
+        cause = f"a forward pass of {batch} needs more than the {room} that are free"
         context().get(DecisionLog).per_pass += lines
-        say("\n  ".join([f"rank {os.environ.get('RANK', '0')}: {cause}. For passes like it:", *lines]))
+        say("\n  ".join([f"rank {os.environ.get('RANK', '0')}: {cause}, so it runs with", *lines]))

@@ -1,0 +1,44 @@
+"""A technique that the user has named, and that can do nothing for the job, is an error."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from shardfit.distributed.context import context
+from shardfit.distributed.devices import is_host
+from shardfit.spec.errors import UsageError
+from shardfit.spec.notices import announce
+from shardfit.spec.parallel_plan import ParallelRequest
+from shardfit.train.parallelize import Applied
+
+_REASONS = {
+    "block": "it has no repeated blocks, such as the layers in an nn.ModuleList or nn.Sequential",
+    "head": "it has no output head over a vocabulary that shardfit knows of",
+}
+
+
+@dataclass
+class NamedTechniques:
+    """A component of the context."""
+
+    have_worked: set[str] = field(default_factory=set)  # for some model of the job
+    only_tried: set[str] = field(default_factory=set)  # a search has named them for its trace, and not the user
+
+    def is_users(self, name: str, request: ParallelRequest) -> bool:
+        return name in request.techniques and name not in self.only_tried
+
+
+def require_applied(applied: Sequence[Applied], request: ParallelRequest, device: torch.device) -> None:
+    """A frozen model is no reason: the technique may be meant for one that is prepared later."""
+    named = context().get(NamedTechniques)
+    named.have_worked |= {technique.name for technique, _, parts in applied if parts}
+    for technique, model, _ in applied:
+        is_trainable = any(weight.requires_grad for weight in model.parameters())
+        if is_trainable and named.is_users(technique.name, request) and technique.name not in named.have_worked:
+            raise UsageError(
+                f"{technique.flag} {request.techniques[technique.name]} cannot be applied to {type(model).__name__}: "
+                f"{_REASONS[technique.part]}. Leave the flag out."
+            )
+    if is_host(device) and request.techniques.get("offload_activations") == "cpu":
+        announce("note: --offload-activations cpu saves nothing on CPU ranks. disk does, with --offload-dir")

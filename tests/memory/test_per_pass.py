@@ -1,0 +1,230 @@
+"""`auto` for each forward pass, and the settings of single blocks."""
+
+import contextlib
+import copy
+import gc
+import io
+import weakref
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+from support.models import tiny_config
+from support.plans import MIB, benchmark
+from support.twins import same_as_ddp
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+import shardfit
+from shardfit.distributed.context import context
+from shardfit.memory.applicability import NamedTechniques
+from shardfit.memory.budgets import Budgets
+from shardfit.memory.per_pass.block_costs import BlockCost
+from shardfit.memory.per_pass.schedule import Allowed, RestOfPass, Upcoming
+from shardfit.spec.errors import UsageError
+from shardfit.train.block_calls import PLAIN
+
+LAYERS = 6
+
+
+def llama(**settings):
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(tiny_config(num_hidden_layers=LAYERS, **settings)).train()
+
+
+def count_runs(model):
+    runs = Counter()
+    for index, block in enumerate(model.model.layers):
+        block.self_attn.register_forward_pre_hook(lambda *_, index=index: runs.update([index]))
+    return runs
+
+
+def recomputed(runs):
+    found = [index for index, count in sorted(runs.items()) if count > 1]
+    runs.clear()
+    return found
+
+
+def step(model, shape, device="cpu"):
+    tokens = torch.randint(2, 500, shape, generator=torch.Generator().manual_seed(1)).to(device)
+    model.zero_grad()
+    torch.manual_seed(2)
+    (loss := model(tokens, labels=tokens, use_cache=False).loss).backward()
+    return loss.detach()
+
+
+def peak_of(model, shape, device):
+    """Above what was held before."""
+    model.zero_grad()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step(model, shape, device)
+        return torch.cuda.max_memory_allocated() - before
+    with benchmark("forecast_cpu")["allocator_peak"]() as peak:
+        step(model, shape, device)
+    return peak[0]
+
+
+def assert_same_gradients(model, plain):
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.on_ranks(1)
+@pytest.mark.empty_gpus
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("part", [0.7, 0.4])
+def test_a_late_long_batch_gets_what_it_needs_and_short_ones_nothing(attention, part):
+    device = shardfit.Accelerator().device
+    plain = llama(attn_implementation=attention, attention_dropout=0.1 * (attention == "eager")).to(device)
+    model, long = copy.deepcopy(plain), (16, 192)
+    budget = int(part * peak_of(plain, long, device))
+    held = torch.cuda.memory_allocated() if device.type == "cuda" else sum(w.nbytes for w in model.parameters())
+    model = shardfit.Accelerator(device_memory=held + budget).prepare(model)
+    runs = count_runs(model)
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        for _ in range(2):
+            step(model, (2, 24), device)
+        assert not recomputed(runs) and not said.getvalue()
+        assert peak_of(model, long, device) <= budget
+        assert 0 < len(recomputed(runs)) < LAYERS + (part < 0.5)
+        assert_same_gradients(model, plain)
+        step(model, long, device)
+        first = recomputed(runs)
+        assert first == list(range(len(first)))
+        step(model, (2, 24), device)
+        assert not recomputed(runs)
+    lines = [line for line in said.getvalue().splitlines() if "overrides" in line]
+    assert "a forward pass of 16 x 192" in said.getvalue()
+    assert len(lines) == len(set(lines)) and any("recomputed (--recompute none overrides)" in line for line in lines)
+
+
+@pytest.mark.on_ranks(2)
+@pytest.mark.parametrize("layout", ["replicate", "zero2", "zero3"])
+@pytest.mark.parametrize("own_checkpoints", [None, False, True])
+def test_one_rank_alone_may_turn_everything_on_in_one_step(layout, own_checkpoints, tmp_path):
+    def script(accelerator):
+        model = llama(vocab_size=2000, tie_word_embeddings=True, attention_dropout=0.1)
+        if own_checkpoints is not None:
+            model.gradient_checkpointing_enable({"use_reentrant": own_checkpoints})
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        for number in range(3):
+            is_short = number == 1 and accelerator.is_last_process
+            with (
+                mock.patch.object(Budgets, "free", return_value=0 if is_short else 2**40),
+                mock.patch("shardfit.memory.free_memory._FRESH_SECONDS", -1),
+                contextlib.redirect_stderr(io.StringIO()) as said,
+            ):
+                yield step(model, (4, 96), accelerator.device)
+            if isinstance(accelerator, shardfit.Accelerator):
+                assert ("chunked" in said.getvalue()) == ("offloaded" in said.getvalue()) == is_short
+            optimizer.step()
+        yield accelerator.unwrap_model(model).state_dict()
+
+    same_as_ddp(script, layout, tolerance=1e-4, ours={"offload_dir": tmp_path})
+
+
+def test_the_first_of_two_forward_passes_leaves_room_for_the_second():
+    def two_passes(model, shape):
+        tokens = torch.ones(shape, dtype=torch.long)
+        model.zero_grad()
+        with benchmark("forecast_cpu")["allocator_peak"]() as peak:
+            sum(model(tokens, labels=tokens, use_cache=False).loss for _ in range(2)).backward()
+        return peak[0]
+
+    model = llama()
+    budget = int(0.55 * two_passes(model, (16, 192)))
+    model = shardfit.Accelerator(device_memory=budget + sum(w.nbytes for w in model.parameters())).prepare(model)
+    two_passes(model, (2, 24))
+    assert two_passes(model, (16, 192)) <= budget
+
+
+def test_named_techniques_are_obeyed():
+    settings = {"recompute": 2, "tile": "none", "logits": "whole"}
+    model = shardfit.Accelerator(device_memory=2 * MIB, layout="replicate", **settings).prepare(llama())
+    runs = count_runs(model)
+    assert torch.equal(step(model, (16, 192)), step(llama(), (16, 192)))
+    assert recomputed(runs) == [0, 1]
+
+
+def test_a_block_that_writes_to_its_input_is_not_recomputed():
+    def network():
+        torch.manual_seed(0)
+        blocks = (nn.Sequential(nn.ReLU(inplace=True), nn.Linear(32, 256), nn.Linear(256, 32)) for _ in range(4))
+        return nn.Sequential(nn.Linear(32, 32), *blocks)
+
+    plain, model = network(), shardfit.Accelerator(device_memory=4 * MIB).prepare(network())
+    for each in (plain, model):
+        for rows in (4, 4096):
+            each(torch.ones(rows, 32)).sum().backward()
+    assert_same_gradients(model, plain)
+
+
+def test_a_job_with_room_is_left_as_it_is():
+    class Inner(nn.Sequential):
+        def forward(self, rows):
+            return super().forward(rows) + torch.func.grad(lambda x: x.sin().sum())(rows)
+
+    model = shardfit.Accelerator().prepare(nn.Sequential(*(Inner(nn.Linear(4, 4)) for _ in range(2))))
+    model(torch.ones(3, 4)).sum().backward()  # torch.func refuses saved-tensor hooks
+    accelerator = shardfit.Accelerator()
+    model = accelerator.prepare(llama())
+    step(model, (2, 24))
+    assert "forward" not in vars(model.lm_head)
+    torch.compile(model, backend="eager", fullgraph=True)(torch.ones(2, 8, dtype=torch.long), use_cache=False)
+
+
+def test_a_block_is_freed_without_a_collection():
+    accelerator = shardfit.Accelerator()
+    model = accelerator.prepare(llama())
+    step(model, (2, 24))
+    block = weakref.ref(model.model.layers[0])
+    gc.collect()
+    gc.disable()
+    try:
+        (model,) = [accelerator._models.clear()]
+        assert block() is None
+    finally:
+        gc.enable()
+
+
+def test_a_compiled_model_is_recomputed_too():
+    model = shardfit.Accelerator(recompute="all").prepare(llama())
+    runs = count_runs(model)
+    step(torch.compile(model, backend="eager"), (2, 8))
+    assert recomputed(runs) == list(range(LAYERS))
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ({"recompute": 3}, "no repeated blocks"),
+        ({"tile": "all"}, "no repeated blocks"),
+        ({"logits": "chunked"}, "head"),
+    ],
+)
+def test_a_named_technique_that_cannot_be_applied_is_an_error(flags, reason):
+    context().provide(NamedTechniques, NamedTechniques())
+    accelerator = shardfit.Accelerator(**flags)
+    accelerator.prepare(nn.Linear(2, 2).requires_grad_(False))
+    with pytest.raises(UsageError, match=f"cannot be applied to Linear: .*{reason}"):
+        accelerator.prepare(nn.Linear(2, 2))
+    accelerator.prepare(llama())
+    accelerator.prepare(nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize(
+    ("room", "counts"),
+    [(1000, (0, 0, 0)), (700, (3, 0, 0)), (250, (8, 0, 0)), (190, (8, 5, 0)), (155, (8, 0, 8)), (0, (8, 7, 8))],
+)
+def test_the_schedule_takes_the_cheapest_settings_that_fit(room, counts):
+    call = Upcoming(BlockCost(10, 100, 0, 10), BlockCost(10, 30, 0, 10), PLAIN, False, True, 0)
+    settings = RestOfPass([call] * 8, 0, 0).cheapest(room, Allowed(True, "cpu", True))
+    assert tuple(sum(each[place] != PLAIN[place] for each in settings) for place in range(3)) == counts
+
+
+def test_nothing_is_turned_on_that_would_not_lower_the_peak():
+    call = Upcoming(BlockCost(1, 10, 0, 1), BlockCost(1, 3, 0, 1), PLAIN, False, True, 1000)
+    assert RestOfPass([call] * 8, 0, 0).cheapest(0, Allowed(True, "cpu", True)) == [PLAIN] * 8
