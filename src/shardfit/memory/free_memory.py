@@ -1,6 +1,7 @@
 """What a rank can still allocate, asked as often as a block is called."""
 
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -15,15 +16,15 @@ _FAR_BELOW = 4  # a need that is so many times smaller than a fresh reading is n
 
 
 class FreeMemory:
-    def __init__(self, request: ParallelRequest, device: torch.device, resident: int = 0) -> None:
-        """`resident` are the bytes of the models' tensors. They count where no allocator tells what a rank holds."""
-        self.device, self._request, self._resident = device, request, resident
+    def __init__(self, request: ParallelRequest, device: torch.device, estimate: Callable[[], int] = int) -> None:
+        """`estimate` gives the bytes of the rank's tensors, which count where no allocator tells them."""
+        self.device, self._request, self._estimate = device, request, estimate
         self._bytes, self._stale_at = 0, 0.0
 
-    def for_need(self, need: int, activations: int = 0) -> int:
-        """The free bytes, exact unless `need` is far below them. `activations` add to the resident bytes."""
+    def for_need(self, need: int) -> int:
+        """The free bytes, exact unless `need` is far below them."""
         if _FAR_BELOW * need > self._bytes or time.monotonic() > self._stale_at:
-            budgets, held = context().get(Budgets), self._resident + activations
+            budgets, held = context().get(Budgets), self._estimate()
             self._bytes = budgets.free(self._request, self.device, held)
             if is_host(self.device) and 2 * need > self._bytes and context().get(Heap).when_short():
                 self._bytes = budgets.free(self._request, self.device, held)

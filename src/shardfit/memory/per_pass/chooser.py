@@ -117,10 +117,10 @@ class PassChooser:
         cost, settings = rest.calls[0].cost, rest.least()
         need = int(_MARGIN * rest.peak(settings))
         at_most = need + cost.unseen * len(records)
-        free = self._free.for_need(at_most + self.heads.whole_bytes(inputs.tokens), log.kept)
+        free = self._free.for_need(at_most + self.heads.whole_bytes(inputs.tokens))
         self.heads.expect(inputs.tokens, free - need)
         if 2 * at_most <= free or (need <= free and cost.is_measured):
-            log.roomy_for = inputs
+            log.roomy_for, log.kept_by_call = inputs, rest.calls[0].kept(settings[0])
             return settings[0]
 
         pairs = zip(records, rest.calls, strict=True)
@@ -132,7 +132,7 @@ class PassChooser:
         if rest.calls[0].under(settings[0]).is_measured or settings[0][1:] != PLAIN[1:] or len(calls) == 1:
             planned = [LoggedCall(record, inputs, each) for record, each in zip(records, settings, strict=True)]
             self._announce([*log.calls, *planned], inputs, free)
-        log.kept += calls[0].kept(settings[0])
+        log.kept_by_call = calls[0].kept(settings[0])
         return settings[0]
 
     def _while_measuring(self, rest: RestOfPass, chosen: BlockSetting, room: int) -> BlockSetting:
@@ -204,7 +204,9 @@ def chooser_for(
     choice, topology = decision.choice, decision.candidates.topology
     rules = PassRules(choice.plan, decision.given, frozenset(request.techniques), choice.traced_tokens, topology)
     at_rest = [(dataclasses.replace(size, gradients=0), plan) for size, plan in decision.candidates.job(choice.plan)]
-    return PassChooser(model, blocks, rules, FreeMemory(request, device, max(1, certain_bytes(at_rest, topology))))
+    resident = max(1, certain_bytes(at_rest, topology))
+    free = FreeMemory(request, device, lambda: resident + context().get(StepLog).kept)
+    return PassChooser(model, blocks, rules, free)
 
 
 def _bytes_of(module: nn.Module) -> tuple[int, int]:

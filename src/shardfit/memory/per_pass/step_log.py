@@ -37,7 +37,7 @@ class StepLog(Generic[B]):
 
     def __init__(self) -> None:
         self.calls: list[LoggedCall[B]] = []
-        self.kept = 0  # bytes, as far as they have been estimated
+        self.kept = self.kept_by_call = 0  # estimated bytes, of all calls so far and of one like the latest
         self.roomy_for: BlockInputs | None = None  # the rest of the step fits, if its blocks get these inputs
         self._previous: list[LoggedCall[B]] = []
         self._graph: weakref.ref[_Graph] | None = None
@@ -54,6 +54,7 @@ class StepLog(Generic[B]):
 
     def after_call(self, call: LoggedCall[B], output: object) -> None:
         self.calls.append(call)
+        self.kept += self.kept_by_call
         for leaf in () if self._graph else torch_private.leaves(output):
             if isinstance(leaf, torch.Tensor) and leaf.grad_fn:
                 leaf.grad_fn.register_prehook(graph := _Graph())
