@@ -42,6 +42,7 @@ def test_every_target_in_the_registry_is_changed(report):
     # These need our launcher or a job without a group, or last for less than a step.
     unmet = {patches.STEP_COUNTER, patches.TRL_LOADING, patches.CHECKPOINT_ROTATION, patches.EMPTY_WEIGHTS}
     unmet.add(patches.torch_patches.INNER_CHECKPOINTS)
+    unmet.add(patches.torch_patches.PARAMETER_DATA)  # a host that is nearly full: tests/lazy/test_own_weights.py
     assert report["training"]["applied"] == sorted(patch.name for patch in patches.PATCHES if patch not in unmet)
     assert patches.CHECKPOINT_CLEANUP.name not in report["trained"]["applied"]
 

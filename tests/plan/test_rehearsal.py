@@ -162,3 +162,27 @@ def test_auto_offloads_on_one_gpu_under_trainer_and_no_checkpoint_is_touched(mod
     outcome = rehearsed(path, model, tmp_path / "out", gpus="1x1800MiB").outcome
     assert (outcome.plan.layout, outcome.plan.offload, outcome.verdict) == ("zero3", "all", "fits")
     assert sorted(folder.name for folder in (tmp_path / "out").iterdir()) == ["checkpoint-1", "checkpoint-2"]
+
+
+def test_a_model_that_the_script_builds_and_loads_is_counted_where_it_will_lie(script, tmp_path):
+    import torch
+
+    torch.save({f"{n}.weight": torch.zeros(2048, 2048) for n in range(4)}, tmp_path / "state.pt")
+    path = script("""
+        model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, bias=False) for _ in range(int(sys.argv[2]))))
+        model.load_state_dict(torch.load(sys.argv[1], map_location="cpu"), strict=False)
+        torch.load(sys.argv[1], map_location="cuda")["0.weight"].sum()
+        Accelerator().prepare(model.cuda())
+    """)
+
+    def at_load(host_memory, layers):
+        flags = {"layout": "zero3", "host_memory": host_memory, "gpus": "2xA10"}
+        forecast = rehearsed(path, tmp_path / "state.pt", layers, **flags)
+        parts = forecast.hosts[0].usage.peaks["load"]
+        return forecast, (sum(parts.values()) - parts["overhead"]) / MIB
+
+    roomy, held = at_load("64GiB", 8)
+    assert held == pytest.approx(2 * (128 + 64), abs=2) and not any("on disk" in note for note in roomy.notes)
+    short, held = at_load("8GiB", 256)
+    assert short.outcome.has_room and held < 4096
+    assert any("needs 8,320 MiB on disk" in note for note in short.notes), short.notes

@@ -5,7 +5,7 @@ import pkgutil
 import sys
 from types import FunctionType, ModuleType
 
-LIBRARIES = ("torch", "accelerate", "transformers", "peft", "bitsandbytes", "diffusers")
+LIBRARIES = ("torch", "accelerate", "transformers", "peft", "bitsandbytes", "diffusers", "safetensors")
 _ABSENT = object()
 
 

@@ -18,6 +18,9 @@ import torch.distributed as dist
 from accelerate import PartialState
 from accelerate.state import AcceleratorState, GradientState
 
+from shardfit.distributed.context import context
+from shardfit.offload.settings import OffloadSettings
+
 _LIBRARIES = ("torch._dynamo", "transformers.models.llama.modeling_llama", "peft")
 _UNFROZEN = 5000  # objects
 
@@ -86,6 +89,7 @@ def serve(address):
         try:
             test = tests_of(request["file"])[request["name"]]
             start_afresh()
+            context().get(OffloadSettings).host_memory = None  # an earlier test's, under which weights go to files
             limit = freeze_libraries(limit)
             test(**arguments)
             require_own_context()

@@ -26,6 +26,8 @@ QUICK = (
     "launch/test_secrets.py",
     "lazy/test_checkpoints.py",
     "lazy/test_families.py",
+    "lazy/test_file_tensors.py",
+    "lazy/test_own_weights.py",
     "machine/",
     "memory/test_choice.py::test_a_refusal_reads_no_weight",
     "memory/test_auto.py::test_a_job_whose_activations_do_not_fit_is_rescued",

@@ -386,3 +386,17 @@ def test_reducing_can_be_put_off_until_the_pass_has_ended():
 def test_the_state_of_a_scheduler_holds_its_learning_rates():
     scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(nn.Linear(1, 1).parameters(), 0.5), 1)
     assert private.saved_learning_rates(scheduler.state_dict()) == [0.5]
+
+
+def test_each_module_is_seen_once_it_is_converted(patcher):
+    model, seen = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)), []
+    private.after_converting(patcher, lambda module: seen.append((module, model[1].weight.dtype)))
+    assert model.half() is model
+    assert seen == [(model[0], torch.float32), (model[1], torch.float16), (model, torch.float16)]
+
+
+@pytest.mark.parametrize("location", [None, "cpu", lambda storage, _: storage], ids=["none", "name", "function"])
+def test_a_loaded_storage_can_be_replaced(location, patcher, tmp_path):
+    torch.save([torch.ones(2), torch.ones(3)], tmp_path / "saved.pt")
+    private.replace_loaded_storages(patcher, lambda storage: storage.clone().fill_(0))
+    assert [each.tolist() for each in torch.load(tmp_path / "saved.pt", location)] == [[0, 0], [0, 0, 0]]

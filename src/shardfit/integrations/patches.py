@@ -79,6 +79,12 @@ DIFFUSERS_LOADING = Patch(
         "load_state_dict _determine_device_map ModelMixin.from_pretrained ModelMixin._load_pretrained_model",
     ),
 )
+SAFETENSORS = Patch(
+    "load_file",
+    Releases("safetensors", "0.4", "0.8"),
+    'with backend="pread" every rank would read the whole file into memory, however short the host is',
+    ("safetensors.torch.load_file",),
+)
 DEEPSPEED_CONFIG = Patch(
     "HfDeepSpeedConfig",
     TRANSFORMERS,

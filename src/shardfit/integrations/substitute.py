@@ -4,12 +4,14 @@ from types import ModuleType
 
 from shardfit.distributed.context import context
 from shardfit.integrations import patches
+from shardfit.patching import torch_patches
 from shardfit.patching.import_hooks import after_import
 from shardfit.patching.patcher import AppliedPatches
 
 
 def substitute_on_import() -> None:
     after_import("accelerate", _accelerate)
+    after_import("safetensors.torch", _safetensors)
     after_import("transformers.modeling_utils", _modeling_utils)
     after_import("transformers.integrations.deepspeed", _deepspeed_integration)
     after_import("transformers.training_args", _training_args)
@@ -19,14 +21,22 @@ def substitute_on_import() -> None:
 
 def _accelerate(module: ModuleType) -> None:
     from shardfit.integrations.accelerate import accelerator, big_modeling, plugins
+    from shardfit.memory import weight_watch
 
     applied = context().get(AppliedPatches)
+    applied.apply(torch_patches.OWN_WEIGHTS, weight_watch.watch_weights)
     applied.apply(patches.ACCELERATOR, plugins.patch_accelerator, accelerator.Accelerator)
     applied.apply(patches.PARTIAL_STATE, plugins.patch_partial_state)
     applied.apply(patches.DISPATCH, big_modeling.patch_dispatch)
     applied.apply(patches.PIPPY, big_modeling.patch_pippy)
     applied.apply(patches.PLUGINS, plugins.patch_plugins)
     applied.apply(patches.STATE_DICT_TYPE, plugins.patch_state_dict_type)
+
+
+def _safetensors(module: ModuleType) -> None:
+    from shardfit.integrations.safetensors_loading import patch_load_file
+
+    context().get(AppliedPatches).apply(patches.SAFETENSORS, patch_load_file, module)
 
 
 def _modeling_utils(module: ModuleType) -> None:

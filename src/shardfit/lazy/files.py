@@ -12,7 +12,7 @@ import torch
 from shardfit.distributed.context import context
 from shardfit.spec.errors import CheckpointError
 
-_MAP_NORESERVE = 0x4000  # from linux/mman.h; without it the kernel refuses a private map larger than its memory
+MAP_NORESERVE = 0x4000  # from linux/mman.h; without it the kernel refuses a private map larger than its memory
 LENT_BYTES = 2 * 2**20
 
 
@@ -23,7 +23,7 @@ class _ReadBuffer(threading.local):
 
 def map_privately(descriptor: int) -> mmap.mmap:
     """The whole file as memory. A page that is written becomes this process's own copy."""
-    return mmap.mmap(descriptor, 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    return mmap.mmap(descriptor, 0, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
 
 
 class CopyOnWrite:

@@ -23,7 +23,8 @@ from shardfit import torch_private
 from shardfit.distributed.context import context
 from shardfit.distributed.devices import is_host
 from shardfit.lazy import streaming
-from shardfit.lazy.sources import Stored, TensorSource, cast, read_into, same_values
+from shardfit.lazy.own_weights import OwnWeights, new_value
+from shardfit.lazy.sources import Stored, TensorSource, cast, files_of, read_into, same_values
 from shardfit.patching import torch_patches
 from shardfit.patching.patcher import AppliedPatches
 from shardfit.torch_private import Operator
@@ -101,6 +102,12 @@ def unread_source(tensor: object) -> TensorSource | None:
     if isinstance(tensor, LazyTensor) and not isinstance(tensor.lazy_storage.content, torch.Tensor):
         return tensor.lazy_storage.content
     return None
+
+
+def loaded_value(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor behind a lazy one that has been loaded. Any other is returned as it is."""
+    content = tensor.lazy_storage.content if isinstance(tensor, LazyTensor) else tensor
+    return content if isinstance(content, torch.Tensor) else tensor
 
 
 def lazy_parameter(source: TensorSource, device: torch.device, requires_grad: bool) -> nn.Parameter:
@@ -321,11 +328,19 @@ def _view_of_streamed(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
 def _overwrite(op: Operator, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
     """Write all of an unread weight, without reading what it replaces."""
     tensor: LazyTensor = args[0]
+    # What `load_state_dict` brings from the host waits there, as the weight that it replaces did in its file.
+    is_from_host = op.overloadpacket is aten.copy_ and isinstance(args[1], torch.Tensor) and is_host(args[1].device)
+    waits = is_from_host and not is_host(tensor.device) and _stays_on_host(tensor)
     with torch.inference_mode(False):
-        value = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        value = new_value(tensor, torch.device("cpu") if waits else tensor.device)
     op(value, *_values(args[1:]), **_values(kwargs))
-    tensor.lazy_storage.content = value
+    tensor.lazy_storage.content = _InMemory(value) if waits else value
     return tensor
+
+
+def _stays_on_host(tensor: LazyTensor) -> bool:
+    source, own = unread_source(tensor), context().find(OwnWeights)
+    return bool(own and source and (not files_of(source) or own.make_room(tensor.nbytes)))
 
 
 def _keeps_layout(kwargs: dict[str, Any]) -> bool:

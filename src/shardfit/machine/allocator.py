@@ -41,6 +41,14 @@ def populate(address: int, size: int) -> None:
     _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), _MADV_POPULATE_WRITE)
 
 
+def untouched_bytes(address: int, size: int) -> int:
+    """Those of a block for which the kernel has yet to supply pages."""
+    start = address - address % mmap.PAGESIZE
+    pages = ctypes.create_string_buffer(-(-(address + size - start) // mmap.PAGESIZE))
+    _LIBC.mincore(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), pages)
+    return min(size, pages.raw.count(0) * mmap.PAGESIZE)
+
+
 def _set(options: dict[int, int]) -> None:
     if hasattr(_LIBC, "malloc_trim"):
         for option, value in options.items():

@@ -66,6 +66,11 @@ class Host:
         available, limits = self.memory()[1], self.limits()
         return (limits[0].room, limits[0]) if limits and limits[0].room < available else (available, None)
 
+    def lets_dirty_pages_pile_up(self) -> bool:
+        """Version 1 does not slow a writer to the disk's pace, and may kill it for pages that are yet to be written."""
+        limited = {limit.cgroup for limit in self.limits()}
+        return any(kind == "cgroup" and str(folder) in limited for folder, kind in self._cgroups)
+
     def blind_spot(self) -> str | None:
         """Why a limit may exist that `limits` cannot see."""
         if not self._cgroups:

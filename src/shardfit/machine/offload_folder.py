@@ -1,6 +1,7 @@
 """Unnamed files in the offload folder. Only their owner can read them, and the kernel deletes them with the process."""
 
 import errno
+import mmap
 import os
 import shutil
 import tempfile
@@ -13,6 +14,7 @@ from shardfit.spec.errors import ShardfitError, UsageError
 from shardfit.spec.sizes import format_size
 
 Folder = str | os.PathLike[str]
+_PROBE_BYTES = 8 * 2**20  # enough to show in a counter that each processor updates in batches
 
 
 def unnamed_file(folder: Folder, size: int, contents: str) -> IO[bytes]:
@@ -82,4 +84,35 @@ def is_in_memory(folder: Folder) -> bool:
     """Whether its files take host memory, as those of /dev/shm do, and on some hosts those of /tmp."""
     path = Path(folder).resolve()
     mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
-    return next((mounts[part] for part in (path, *path.parents) if part in mounts), "") in ("tmpfs", "ramfs")
+    kind = next((mounts[part] for part in (path, *path.parents) if part in mounts), "")
+    return kind in ("tmpfs", "ramfs") or (kind == "overlay" and _maps_shared_memory(folder))
+
+
+def default_folder(contents: str) -> str:
+    """Where the user has named none: the first usual folder for temporary files that is on a disk and writable."""
+    faults = {}
+    for folder in map(os.path.abspath, (tempfile.gettempdir(), "/var/tmp", os.path.expanduser("~/.cache"), os.curdir)):
+        if not os.access(folder, os.W_OK | os.X_OK):
+            faults[folder] = "cannot be written"
+        elif is_in_memory(folder):
+            faults[folder] = "is in memory"
+        else:
+            return folder
+    reasons = ", ".join(f"{folder} {fault}" for folder, fault in faults.items())
+    raise ShardfitError(f"no folder can take {contents}: {reasons}. Name one on a disk with --offload-dir.")
+
+
+def _maps_shared_memory(folder: Folder) -> bool:
+    """An overlay hides what it lies on, but the kernel counts the pages of a tmpfs as shared memory."""
+
+    def shared() -> int:
+        with open("/proc/self/status") as status:
+            return sum(int(line.split()[1]) * 1024 for line in status if line.startswith("RssShmem:"))
+
+    try:
+        with unnamed_file(folder, _PROBE_BYTES, "a probe") as file, mmap.mmap(file.fileno(), 0) as pages:
+            before = shared()
+            pages[:: mmap.PAGESIZE] = bytes(_PROBE_BYTES // mmap.PAGESIZE)
+            return shared() - before > _PROBE_BYTES // 2
+    except (ShardfitError, OSError):  # the first real file will say what is wrong
+        return False

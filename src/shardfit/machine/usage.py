@@ -1,7 +1,10 @@
 """Host memory that processes hold and the kernel cannot drop: anonymous and shared-memory pages."""
 
 import contextlib
+import re
 import time
+from bisect import bisect_left
+from collections.abc import Iterable
 
 import psutil
 
@@ -11,11 +14,27 @@ _RISE = 1.02
 # Per second. Threads that only keep watch stay below these.
 _IDLE_CPU, _IDLE_BYTES = 0.03, 16 * 1024
 _LONGEST_GAP = 10  # seconds between two readings; in a longer one the job was suspended
+_FILE_MAP = re.compile(r"^(\w+)-(\w+) \S+ \S+ \S+ \d+ +(/.*)\n(?:.*\n)*?Anonymous: +(\d+)", re.MULTILINE)
+_SHARED_MEMORY = ("/dev/", "/memfd:", "/SYSV")
 
 
 def held_by(pid: int) -> int:
     """Quick to read, but counts a shared page once for every process that maps it."""
     return _sum_fields(pid, "status", ("RssAnon:", "RssShmem:"))
+
+
+def bytes_in_files(blocks: Iterable[tuple[int, int]]) -> int:
+    """How much of these blocks of this process, each an address and a size, `held_by` leaves to their files."""
+    if not (blocks := sorted(blocks)):
+        return 0
+    with open("/proc/self/smaps", errors="surrogateescape") as source:
+        maps = _FILE_MAP.findall(source.read())
+    total = 0
+    for start, stop, path, written in maps:
+        inside = blocks[bisect_left(blocks, (int(start, 16), 0)) : bisect_left(blocks, (int(stop, 16), 0))]
+        if not path.startswith(_SHARED_MEMORY):
+            total += max(0, sum(size for _, size in inside) - 1024 * int(written))
+    return total
 
 
 class TreePeak:

@@ -8,10 +8,11 @@ import torch
 from shardfit.config.flags import read_parallel_request, require_offload_dir
 from shardfit.distributed.context import context
 from shardfit.distributed.ranks import node_name
-from shardfit.lazy.lazy_tensor import unread_source
+from shardfit.lazy.lazy_tensor import loaded_value, unread_source
+from shardfit.lazy.own_weights import is_large_host_tensor
 from shardfit.machine.host import available_memory, free_swap
 from shardfit.machine.offload_folder import require_usable
-from shardfit.machine.usage import held_by
+from shardfit.machine.usage import bytes_in_files, held_by
 from shardfit.spec.capacity import DEVICE_FLAG, HOST_FLAG, Budget, Rank
 from shardfit.spec.job import current_assignment
 from shardfit.spec.layout import AUTO
@@ -62,7 +63,8 @@ class Budgets:
 
     def measure(self, request: ParallelRequest, device: torch.device, tensors: Iterable[torch.Tensor]) -> Rank:
         on_host = device.type == "cpu"
-        resident = sum(t.nbytes for t in tensors if t.device.type == device.type and unread_source(t) is None)
+        loaded = [t for t in tensors if t.device.type == device.type and unread_source(t) is None]
+        resident = sum(t.nbytes for t in loaded) - bytes_in_files(_borrowed_memory(loaded))
         local_rank = int(os.environ.get("LOCAL_RANK", "0"))
 
         used = max(0, held_by(os.getpid()) - resident * on_host)
@@ -109,6 +111,12 @@ def _device_budget(request: ParallelRequest) -> int | None:
         return None
     is_by_rank = len(sizes) == int(os.environ.get("WORLD_SIZE", "1"))
     return sizes[int(os.environ.get("RANK" if is_by_rank else "LOCAL_RANK", "0")) % len(sizes)]
+
+
+def _borrowed_memory(tensors: list[torch.Tensor]) -> set[tuple[int, int]]:
+    """The addresses and sizes of those that torch's allocator did not give, and that may so be a file's pages."""
+    plain = filter(is_large_host_tensor, map(loaded_value, tensors))
+    return {(value.data_ptr(), value.nbytes) for value in plain if not value.untyped_storage().resizable()}
 
 
 def measure_rank(request: ParallelRequest, device: torch.device, tensors: Iterable[torch.Tensor]) -> Rank:

@@ -46,6 +46,22 @@ DATA_PARALLEL = Patch(
     "it sends the weights to the other GPUs before any hook of a lazy model has loaded them",
     ("torch.nn.DataParallel.replicate",),
 )
+OWN_WEIGHTS = Patch(
+    "the script's own weights",
+    TORCH,
+    "every rank would hold a whole model that the script builds, copies, casts, moves or loads, until prepare()",
+    (
+        *members("torch.nn.modules.module", "_global_parameter_registration_hooks _global_module_registration_hooks"),
+        *members("torch.nn.Module", "__setstate__ _apply to cuda"),
+        *("torch.load", *members("torch.serialization", "load _get_restore_location")),
+    ),
+)
+PARAMETER_DATA = Patch(
+    "Parameter.data",
+    TORCH,
+    "a script may fill a nearly full host by assigning to each weight's data. It lasts until prepare()",
+    ("torch.nn.Parameter.data",),
+)
 GLOO_BINDING = Patch(
     "ProcessGroupGloo",
     TORCH,

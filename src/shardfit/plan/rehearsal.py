@@ -23,6 +23,7 @@ from shardfit.plan.hardware import HardwareFlags, more_memory, read_hardware
 from shardfit.plan.simulated_rank import become_rank
 from shardfit.simulate.fork import Child, gist
 from shardfit.simulate.memory_tracker import tracker
+from shardfit.simulate.own_weights import notes_on_files
 from shardfit.spec import mailbox
 from shardfit.spec.errors import NO_FORECAST, ShardfitError, UsageError
 from shardfit.spec.forecast import Forecast, assess
@@ -126,6 +127,7 @@ def _run(
         notes.append("only the first batches were run. A longer one later needs more")
     if stubs.had_workers:
         notes.append("the data loader's worker processes are not counted")
+    notes += notes_on_files(hardware.topology.ranks_per_node)
     placed = [report for report in simulation.communicator.reports if isinstance(report, mailbox.Placed)]
     layouts = [REPLICATE.name, *(name for report in placed for name in report.layouts)]
     plans = list(dict.fromkeys(simulation.get(DecisionLog).plans)) or [ParallelPlan(layouts[-1])]

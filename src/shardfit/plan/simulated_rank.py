@@ -13,12 +13,15 @@ from shardfit.integrations.simulated_optimizers import simulate_optimizers
 from shardfit.integrations.substitute import substitute_on_import
 from shardfit.integrations.transformers import simulated_generate, simulated_loading
 from shardfit.integrations.trl.simulated import simulate_trl
+from shardfit.lazy.host_share import HostShare
+from shardfit.lazy.own_weights import OwnWeights
 from shardfit.machine.usage import held_by
 from shardfit.memory.budgets import Budgets
 from shardfit.memory.candidates import DecisionLog
 from shardfit.patching.import_hooks import after_import
 from shardfit.simulate import context
 from shardfit.simulate.memory_tracker import DEVICE, HOST, tracker
+from shardfit.simulate.own_weights import SimulatedShare, count_loaded_tensors
 from shardfit.spec import allowances
 from shardfit.spec.capacity import DEVICE_FLAG, HOST_FLAG, Budget, Rank
 from shardfit.spec.hardware import MOST_MEMORY, Hardware
@@ -40,6 +43,9 @@ def become_rank(
     entered.provide(DecisionLog, DecisionLog())
     entered.provide(Budgets, budgets := _DescribedBudgets(hardware))
     entered.communicator.as_other_rank[Rank] = budgets.as_rank
+    entered.provide(HostShare, SimulatedShare(hardware))
+    entered.provide(OwnWeights, OwnWeights())
+    count_loaded_tensors(entered.device)
     substitute_on_import()
     after_import("accelerate", lambda _: _start_afresh(entered))
     after_import("transformers.modeling_utils", simulated_loading.simulate_loading)

@@ -8,6 +8,7 @@ from shardfit.distributed.ranks import Communicator
 from shardfit.distributed.store_barrier import StoreBarrier
 from shardfit.fsdp.shard_server import ShardServer
 from shardfit.fsdp.state_dict import Snapshots
+from shardfit.lazy.file_tensors import FileTensors
 from shardfit.lazy.sources import WeightReader
 from shardfit.offload.stores import Stores
 from shardfit.patching.patcher import Patcher
@@ -16,6 +17,7 @@ from shardfit.simulate.fake_mode import FakeMode
 from shardfit.simulate.fake_storage import CPU, GPU
 from shardfit.simulate.memory_tracker import DEVICE, HOST, MemoryTracker, tracker
 from shardfit.simulate.offload_stores import SimulatedStores
+from shardfit.simulate.own_weights import SimulatedFiles
 from shardfit.simulate.phases import Phases
 from shardfit.spec.layout import Topology
 from shardfit.torch_private.forks import allow_backward_after_fork
@@ -38,6 +40,7 @@ class SimulatedContext(RuntimeContext):
         self.provide(Snapshots, checkpoint_io.SimulatedSnapshots())
         self.provide(WeightReader, checkpoint_io.SimulatedReader())
         self.provide(Stores, SimulatedStores())
+        self.provide(FileTensors, SimulatedFiles())
         self.provide(MemoryTracker, MemoryTracker(HOST if architecture else HOST | DEVICE))
 
 

@@ -241,7 +241,8 @@ def _mark_written(op: Operator, args: Any, kwargs: dict[str, Any], guessed: bool
         for tensor in (value if isinstance(value, list | tuple) else [value]) if is_written else ():
             if tensor is not None and (tag := tag_of(tensor)):
                 tag.guessed |= guessed
-                if not tag.block.pools & HOST and tensor.device == CPU:  # a file's pages become the rank's own
+                # The pages of a private map become the rank's own.
+                if not tag.block.pools & HOST and not tag.block.is_in_file and tensor.device == CPU:
                     tracker().add_to_pool(tag.block, HOST)
 
 

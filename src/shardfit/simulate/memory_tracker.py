@@ -37,6 +37,7 @@ class Block:
     stage: int | None = None  # the one rank that holds it, as in a pipeline
     offloaded: bool = False  # by a CPU rank, whose budget for its device it then leaves
     is_reduced_gradient: bool = False
+    is_in_file: bool = False  # also where it is written
 
 
 Event = tuple[Block, int, int]  # the change in bytes, and the pools that it is made in
@@ -82,6 +83,10 @@ class MemoryTracker:
     def add_to_pool(self, block: Block, pool: int) -> None:
         block.pools |= pool
         self.events.append((block, block.size, pool))
+
+    def move_to_file(self, block: Block) -> None:
+        self.events.append((block, -block.size, block.pools))
+        block.pools, block.is_in_file = 0, True
 
     def may_overwrite(self, block: Block) -> None:
         """If `block` goes before another comes, the newest block would really have been written over it."""

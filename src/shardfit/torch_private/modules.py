@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardfit.patching.patcher import Patcher
+
 DDP_HAS_ITERATED = "_static_graph_delay_allreduce_enqueued"
 
 
@@ -54,6 +56,17 @@ def parses_module_to(func: object) -> bool:
 def replace_apply(module: nn.Module, replacement: Callable[..., nn.Module]) -> None:
     """Replace what `to()`, `half()` and their kin call on this module."""
     vars(module)["_apply"] = replacement
+
+
+def after_converting(patcher: Patcher, callback: Callable[[nn.Module], None]) -> None:
+    """Call it for each module, innermost first, once `to()`, `half()` or their kin have replaced its own tensors."""
+
+    def apply(original: Callable[..., nn.Module], module: nn.Module, *args: object, **kwargs: object) -> nn.Module:
+        result = original(module, *args, **kwargs)
+        callback(module)
+        return result
+
+    patcher.wrap(nn.Module, "_apply", apply)
 
 
 def apply_to_tensors(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool) -> None:

@@ -252,6 +252,16 @@ def checkpoint_offset(tensor: torch.Tensor) -> int:
     return offset
 
 
+def replace_loaded_storages(patcher: Patcher, replace: Callable[[Any], Any]) -> None:
+    """Have `torch.load` build its tensors on `replace(storage)`. Each storage is given before the next is read."""
+
+    def restorer(original: Callable[..., Any], map_location: object) -> Callable[[Any, str], Any]:
+        restore = original(map_location)
+        return lambda storage, location: replace(restore(storage, location))
+
+    patcher.wrap(torch.serialization, "_get_restore_location", restorer)
+
+
 def as_parameter(dtensor: Any, requires_grad: bool) -> Any:
     """`nn.Parameter(dtensor)` for one that is new, in place. The constructor would detach it, which is slow."""
     dtensor._is_param = True

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardfit.distributed.devices import is_host
 from shardfit.fsdp import sharding
-from shardfit.lazy import materialize
+from shardfit.lazy import materialize, own_weights
 from shardfit.spec.parallel_plan import BY_COST, ParallelPlan, Technique
 from shardfit.train import block_calls
 from shardfit.train.policy import TrainingPolicy
@@ -60,6 +61,8 @@ def parallelize(
             if materialize.unread_bytes(model) and model not in unmoved:
                 model.to(device)
             materialize.materialize_model(model, on_read)
+            if is_host(device):
+                own_weights.load_trained_weights(model)
         else:
             dtypes = policy.gather_dtype, policy.reduce_dtype
             how = sharding.Sharding(

@@ -22,13 +22,15 @@ from shardfit.integrations.transformers.simulated_generate import shorten_genera
 from shardfit.integrations.transformers.simulated_loading import do_without_flash_package
 from shardfit.integrations.trl.simulated import simulate_trl
 from shardfit.integrations.trl.step import TrainerStep
-from shardfit.lazy.lazy_tensor import LazyTensor, lazy_parameter, unread_source
+from shardfit.lazy.lazy_tensor import LazyTensor, lazy_parameter, loaded_value, unread_source
+from shardfit.lazy.own_weights import in_files
 from shardfit.memory.applicability import NamedTechniques
 from shardfit.memory.batch_sample import TensorSample
 from shardfit.memory.budgets import Budgets
 from shardfit.memory.registry import ModelRegistry, registry
 from shardfit.simulate import context, fake_storage, training_loop
 from shardfit.simulate.memory_tracker import tracker
+from shardfit.simulate.own_weights import SimulatedFiles
 from shardfit.spec.capacity import Budget, Rank
 from shardfit.spec.errors import UntraceableError
 from shardfit.spec.layout import Topology
@@ -60,6 +62,7 @@ class DryRun:
         """For a process of its own."""
         if not allow_backward_after_fork():
             raise UntraceableError("this build of torch cannot trace in a process that has run a backward pass")
+        filed = _in_files(self.models)  # before the simulation has files of its own
         entered = context.current_simulation() or self._enter()
         entered.phases.start_afresh()
         torch.set_default_device(None)  # a real GPU is out of this process's reach
@@ -69,7 +72,7 @@ class DryRun:
             dist.init_process_group()
         under_trainer = self.accelerator._deepspeed.under_trainer
         accelerator = self._adapted_accelerator(plan, entered)
-        optimizers = self._replace_tensors(entered.device)
+        optimizers = self._replace_tensors(entered.device, filed)
         trained = [_is_held(model, optimizers) for model in self.models]
         for model in itertools.compress(self.models, trained):
             model.train()  # scripts call it later. Dropout and transformers' own checkpointing wait for it
@@ -121,15 +124,18 @@ class DryRun:
         accelerator._deepspeed.under_trainer = True  # the config's optimizer has been built
         return accelerator
 
-    def _replace_tensors(self, device: torch.device) -> list[optim.Optimizer]:
+    def _replace_tensors(self, device: torch.device, filed: set[torch.Tensor]) -> list[optim.Optimizer]:
         """Give the models fake weights, and return optimizers that hold those."""
         twins: dict[torch.Tensor, nn.Parameter] = {}
+        files = SimulatedFiles()
         for model in self.models:
             for weight, slots in slots_of(model).items():
                 if type(weight) not in (nn.Parameter, LazyTensor):
                     raise UntraceableError(f"{type(model).__name__} has weights of the class {type(weight).__name__}")
                 if weight not in twins and (source := unread_source(weight)):
                     twins[weight] = lazy_parameter(source, fake_storage.CPU, weight.requires_grad)
+                elif weight not in twins and weight in filed:
+                    twins[weight] = nn.Parameter(files.empty(weight.shape, weight.dtype), weight.requires_grad)
                 elif weight not in twins:
                     twins[weight] = nn.Parameter(fake_storage.fake_like(weight, fake_storage.CPU), weight.requires_grad)
                 place(twins[weight], slots)
@@ -163,6 +169,11 @@ def architecture_of(device: torch.device) -> int | None:
     if entered := context.current_simulation():  # in a rehearsal
         return entered.architecture
     return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else None
+
+
+def _in_files(models: list[nn.Module]) -> set[torch.Tensor]:
+    """The weights that take none of the host's memory until they are placed."""
+    return {weight for model in models for weight in model.parameters() if in_files([loaded_value(weight)])}
 
 
 def _replace_device_tensors(module: nn.Module, device: torch.device) -> Iterator[torch.Tensor]:

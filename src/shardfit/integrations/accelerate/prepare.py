@@ -20,7 +20,7 @@ from shardfit.inference.placement import release
 from shardfit.lazy import materialize
 from shardfit.lazy.progress import loading_bar
 from shardfit.machine.allocator import return_freed_memory
-from shardfit.memory import messages
+from shardfit.memory import messages, weight_watch
 from shardfit.memory.applicability import require_applied
 from shardfit.memory.candidates import Decision, Reviser
 from shardfit.memory.heap import Heap
@@ -78,6 +78,7 @@ def place_models(
     _join_group_for_offload(request.over(policy.base_plan), device)
     for model in models:
         _require_values(model)
+    weight_watch.hand_over(models)
     local_ranks = accelerator.num_processes // len(set(ranks.all_gather_object(ranks.node_name())))
     require_budget_per_rank(request, local_ranks, accelerator.num_processes)
 

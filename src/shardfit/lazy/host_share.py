@@ -1,0 +1,44 @@
+"""How much of the host's memory is this rank's, and how much of that it holds."""
+
+import functools
+import os
+
+import torch
+
+from shardfit.distributed.context import context
+from shardfit.machine.allocator import untouched_bytes
+from shardfit.machine.host import Host
+from shardfit.machine.usage import held_by
+from shardfit.offload.settings import OffloadSettings
+from shardfit.spec.job import current_assignment
+
+
+class HostShare:
+    """A component of the context. This one measures the machine; a simulation provides its own.
+
+    Ranks build their models before they meet, so each judges alone. A budget is divided evenly, since a rank that is
+    behind has yet to take its part. Without one, a rank has what it holds and its part of what is free.
+    """
+
+    def measure(self) -> tuple[int, int]:
+        """The share, and what the rank holds."""
+        held, ranks = held_by(os.getpid()), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        if budget := context().get(OffloadSettings).host_memory:
+            return (budget - (held_by(self._launcher) if self._launcher else 0)) // ranks, held
+        return held + self._host.room()[0] // ranks, held
+
+    def is_own(self, storage: torch.UntypedStorage) -> bool:
+        """Whether torch's allocator gave it, and numpy has never seen it."""
+        return bool(storage.resizable())
+
+    def untouched(self, storage: torch.UntypedStorage) -> int:
+        """The bytes of a storage that the rank does not hold yet, but will when they are written."""
+        return untouched_bytes(storage.data_ptr(), storage.nbytes())
+
+    @functools.cached_property
+    def _launcher(self) -> int | None:
+        return assignment.launcher_pid if (assignment := current_assignment()) else None
+
+    @functools.cached_property
+    def _host(self) -> Host:
+        return Host()
