@@ -190,6 +190,23 @@ def test_a_block_is_freed_without_a_collection():
         gc.enable()
 
 
+def test_every_block_is_still_compiled_between_graph_breaks():
+    class Block(nn.Sequential):
+        def forward(self, rows):
+            return super().forward(rows) + torch.compiler.is_compiling()
+
+    def network():
+        torch.manual_seed(0)
+        model = nn.Sequential(*(Block(nn.Linear(4, 4)) for _ in range(12)))
+        for block in model:
+            block.register_forward_pre_hook(torch.compiler.disable(lambda *_: None))
+        return model
+
+    plain, model = network(), shardfit.Accelerator().prepare(network())
+    compiled = [torch.compile(each, backend="eager")(torch.ones(2, 4)) for each in (plain, model)]
+    assert torch.equal(*compiled) and not torch.equal(compiled[0], plain(torch.ones(2, 4)))
+
+
 def test_a_compiled_model_is_recomputed_too():
     model = shardfit.Accelerator(recompute="all").prepare(llama())
     runs = count_runs(model)

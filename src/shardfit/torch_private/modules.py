@@ -3,13 +3,14 @@
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from shardfit.patching.patcher import Patcher
 
+F = TypeVar("F", bound=Callable[..., Any])
 DDP_HAS_ITERATED = "_static_graph_delay_allreduce_enqueued"
 
 
@@ -79,6 +80,24 @@ def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     module._compiled_call_impl = functools.partial(wrapper, call)
 
 
+def not_compiled_alone(function: F) -> F:
+    """torch.compile may trace through it, but makes no graph that starts with it. Every block would need its own."""
+    frames = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(
+        function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    )
+    return function
+
+
+@not_compiled_alone
+def is_capturing_graphs() -> bool:
+    """Under torch.compile, also between two of its graphs, or under torch.jit.trace."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
+@not_compiled_alone
 def _call(module: "weakref.ref[Any]", /, *args: object, **kwargs: object) -> object:
     """A module that referred to itself would keep its weights until the next collection."""
     return module()._call_impl(*args, **kwargs)  # type: ignore[union-attr]

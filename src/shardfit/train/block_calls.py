@@ -68,7 +68,11 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
 
 def planned_settings(plan: ParallelPlan, blocks: int) -> list[BlockSetting]:
     first = plan.recomputed_blocks(blocks)
-    return [BlockSetting(index < first, plan.offload_activations, plan.tile) for index in range(blocks)]
+    offloaded = first or blocks  # where none is recomputed, the model has checkpoints of its own
+    return [
+        BlockSetting(index < first, plan.offload_activations if index < offloaded else "none", plan.tile)
+        for index in range(blocks)
+    ]
 
 
 def count_with(technique: Technique, settings: Iterable[BlockSetting]) -> int:
@@ -98,8 +102,9 @@ class _Wrapper:
         # input shapes: whether such calls were tiled, and how many of them have yet to be repeated.
         self._enclosed: dict[tuple[torch.Size, ...], tuple[bool, int]] = {}
 
+    @torch_private.not_compiled_alone
     def call(self, call: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        if not torch_private.is_capturing_graphs():
             return self._call(call, args, kwargs, self._chooser)
         return call(*args, **kwargs) if self._is_plain else self._call(call, args, kwargs, None)
 
@@ -108,9 +113,11 @@ class _Wrapper:
         block = self._block()
         assert block is not None
         given = BlockCall(block, self._index, args, kwargs, self._planned, False)
-        # A reentrant checkpoint runs without a graph, on inputs that have one.
-        has_graph = torch.is_grad_enabled()
-        given.is_enclosed = torch_private.in_checkpoint() if has_graph else any(t.grad_fn for t in given.tensors)
+        # A reentrant checkpoint runs without a graph, on inputs that need a gradient.
+        if torch.is_grad_enabled():
+            given.is_enclosed = torch_private.in_checkpoint()
+        elif block.training:
+            given.is_enclosed = any(type(tensor) is torch.Tensor and tensor.requires_grad for tensor in given.tensors)
         if torch_private.in_backward_pass():
             if (shapes := _shapes(given)) not in self._enclosed:
                 return _run(call, given, self._planned)

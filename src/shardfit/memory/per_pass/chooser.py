@@ -85,7 +85,7 @@ class PassChooser:
             return run(self._without_graph(block, inputs))
 
         log: StepLog[_BlockRecord] = context().get(StepLog)
-        log.before_call()
+        log.before_call(block)
         is_roomy = inputs == log.roomy_for
         setting = self._least_for(block, inputs) if is_roomy else self._choose(block, inputs, log)
         is_open = inputs != log.roomy_for or block.kind.is_unknown

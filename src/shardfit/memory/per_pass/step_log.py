@@ -42,13 +42,12 @@ class StepLog(Generic[B]):
         self._previous: list[LoggedCall[B]] = []
         self._graph: weakref.ref[_Graph] | None = None
 
-    def before_call(self) -> None:
-        graph = self._graph and self._graph()
-        if (self._graph and (graph is None or graph.has_run)) or len(self.calls) >= _MOST_CALLS:
-            self.end_step()
-
-    def end_step(self) -> None:
-        if self.calls:
+    def before_call(self, block: B) -> None:
+        if self._graph:
+            has_ended = (graph := self._graph()) is None or graph.has_run
+        else:  # reentrant checkpoints show no graph
+            has_ended = bool(self.calls) and self.calls[0].block is block
+        if has_ended or len(self.calls) >= _MOST_CALLS:
             self._previous, self.calls = self.calls, []
             self.kept, self.roomy_for, self._graph = 0, None, None
 
