@@ -50,7 +50,8 @@ def deepspeed_document(path: str) -> Document:
 def interpret(settings: Settings, ranks: int | None) -> DeepSpeedReading:
     """Weigh the keys against each other. What is wrong is left in the findings."""
     config = _nest(settings.findings)
-    plan = ParallelPlan(_layout(settings), _offload(settings))
+    on_host = settings.get(keys.CPU_CHECKPOINTING) is True
+    plan = ParallelPlan(_layout(settings), _offload(settings), offload_activations="cpu" if on_host else "none")
     precision = _precision(settings)
     _check_batch_sizes(settings, ranks)
     _check_types(settings)

@@ -9,6 +9,7 @@ STAGE = f"{ZERO}.stage"
 OPTIMIZER_DEVICE = f"{ZERO}.offload_optimizer.device"
 PARAM_DEVICE = f"{ZERO}.offload_param.device"
 GATHER = f"{ZERO}.stage3_gather_16bit_weights_on_model_save"
+CPU_CHECKPOINTING = "activation_checkpointing.cpu_checkpointing"
 ACCUMULATION = "gradient_accumulation_steps"
 MICRO_BATCH = "train_micro_batch_size_per_gpu"
 CLIPPING = "gradient_clipping"
@@ -72,6 +73,19 @@ def _offload(what: str, flag: str) -> Section:
     )
 
 
+_ACTIVATION_CHECKPOINTING = Section(
+    {
+        "cpu_checkpointing": honoured(
+            boolean, "if true, each block is recomputed, and its input is kept on the host", "false"
+        ),
+        **idle("partition_activations", "it divides them among model-parallel ranks, and there are none"),
+        **idle(
+            "contiguous_memory_optimization number_checkpoints synchronize_checkpoint_boundary profile",
+            "it only tunes DeepSpeed's own checkpoint function, and turns nothing on. Use --recompute all",
+        ),
+    },
+    ignored_by="DeepSpeed",
+)
 _STAGE3_SIZES = (
     "prefetch_bucket_size param_persistence_threshold model_persistence_threshold max_live_parameters "
     "max_reuse_distance module_granularity_threshold"
@@ -194,10 +208,7 @@ DEEPSPEED = Section(
         "scheduler": SCHEDULER,
         "communication_data_type": honoured(_dtype, "the type in which gradients are reduced", "the default"),
         "data_types": Section(_DATA_TYPES, ignored_by="DeepSpeed"),
-        **idle(
-            "activation_checkpointing",
-            "it only tunes DeepSpeed's own checkpoint function, and turns nothing on. Use --recompute all",
-        ),
+        "activation_checkpointing": _ACTIVATION_CHECKPOINTING,
         **idle("prescale_gradients gradient_predivide_factor", "gradients are averaged, which gives the same value"),
         **idle(
             "gradient_allreduce_op", "gradients are averaged", only(word, ("mean",), unsupported("summed gradients"))

@@ -10,6 +10,7 @@ from shardfit.spec.parallel_plan import ParallelPlan
 from shardfit.spec.training import Training
 
 STRATEGY, RESHARD = "fsdp_sharding_strategy", "fsdp_reshard_after_forward"
+OFFLOAD_ACTIVATIONS = "fsdp_activation_checkpointing_offload"
 # In the order of the numbers that old files use, from 1.
 _LAYOUTS = {
     "FULL_SHARD": "zero3",
@@ -55,7 +56,7 @@ FSDP = Section(
         RESHARD: honoured(_strategy_or_boolean, "the layout"),
         "fsdp_offload_params": honoured(_offloads, "if true, the shards are kept on the host, one copy per job"),
         "fsdp_activation_checkpointing": honoured(boolean, "if true, each block is recomputed in the backward pass"),
-        **idle("fsdp_activation_checkpointing_offload", "the inputs of recomputed blocks stay on the device", boolean),
+        OFFLOAD_ACTIVATIONS: honoured(boolean, "if true, the inputs of recomputed blocks are kept on the host"),
         **idle("fsdp_auto_wrap_policy", _BLOCKS, _wrap_policy),
         **idle("fsdp_transformer_layer_cls_to_wrap", _BLOCKS),
         **idle("fsdp_min_num_params", _BLOCKS, lambda value: int(number()(value))),
@@ -113,6 +114,7 @@ def interpret_fsdp(settings: Settings, version: int = 1) -> Training:
             layout,
             offload="all" if settings.get("fsdp_offload_params") else "none",
             recompute=settings.get("fsdp_activation_checkpointing", False),
+            offload_activations="cpu" if settings.get(OFFLOAD_ACTIVATIONS) else "none",
         ),
         fsdp=given | {"fsdp_version": version},
     )

@@ -2,7 +2,7 @@
 
 from shardfit.config import deepspeed_keys as deepspeed
 from shardfit.config.accelerate_keys import DEEPSPEED_FILE
-from shardfit.config.fsdp import RESHARD, STRATEGY
+from shardfit.config.fsdp import OFFLOAD_ACTIVATIONS, RESHARD, STRATEGY
 from shardfit.config.request import Request
 from shardfit.config.values import AUTO
 
@@ -40,4 +40,6 @@ def worker_variables(request: Request) -> dict[str, str]:
         values["FSDP_SHARDING_STRATEGY"] = settings.get(STRATEGY, settings.get(RESHARD))
     elif request.training.style == "fsdp2":
         values["FSDP_RESHARD_AFTER_FORWARD"] = settings.get(RESHARD)
+        if settings.get("fsdp_activation_checkpointing"):  # Accelerate's plugin refuses it otherwise
+            values["FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD"] = settings.get(OFFLOAD_ACTIVATIONS)
     return {variable: str(value) for variable, value in values.items() if value is not None and value != AUTO}

@@ -114,6 +114,18 @@ TRL_LOADING = Patch(
     'without a group, its trainers load a model that is given by name with device_map="auto"',
     ("trl.*.create_model_from_path",),
 )
+TRL_OFFLOAD = Patch(
+    "TRL's activation offload",
+    Releases("trl", "1.0", "1.20"),
+    "it fails on CPU ranks and in a rehearsal, so the option is read as --offload-activations cpu",
+    ("trl.*.get_act_offloading_ctx_manager",),
+)
+CHECKPOINT_OFFLOAD = Patch(
+    "offload of checkpointed inputs",
+    TRANSFORMERS,
+    "it fails on CPU ranks, and would take the inputs before --offload-activations can",
+    ("transformers.modeling_utils.save_on_cpu",),
+)
 STEP_COUNTER = Patch(
     "step hook for status",
     TORCH,

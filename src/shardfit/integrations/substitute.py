@@ -40,11 +40,12 @@ def _safetensors(module: ModuleType) -> None:
 
 
 def _modeling_utils(module: ModuleType) -> None:
-    from shardfit.integrations.transformers import loading, pretrained
+    from shardfit.integrations.transformers import activation_offload, loading, pretrained
 
     applied = context().get(AppliedPatches)
     applied.apply(patches.LAZY_LOADING, pretrained.patch_loading, module)
     applied.apply(patches.FROM_PRETRAINED, loading.patch_from_pretrained, module)
+    applied.apply(patches.CHECKPOINT_OFFLOAD, activation_offload.patch_checkpoint_offload, module)
 
 
 def _diffusers_models(module: ModuleType) -> None:

@@ -12,12 +12,14 @@ class OffloadSettings:
         assignment = current_assignment()
         self.folder: str | None = None
         self.host_memory: int | None = None
+        self.activations: str | None = None  # the value of --offload-activations
         self.update(assignment.job.placement if assignment else ParallelRequest())
 
     def update(self, request: ParallelRequest) -> None:
-        """A later `Accelerator` that names neither, such as one that a library makes, changes nothing."""
+        """A later `Accelerator` that names nothing, such as one that a library makes, changes nothing."""
         self.folder = request.offload_dir or self.folder
         self.host_memory = request.host_memory or self.host_memory
+        self.activations = request.techniques.get("offload_activations", self.activations)
 
 
 def offload_folder() -> str | None:

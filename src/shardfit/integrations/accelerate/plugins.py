@@ -100,6 +100,9 @@ def policy_of(state: AcceleratorState) -> TrainingPolicy:
         "reshard_after_forward": getattr(strategy, "name", strategy),
         "offload_params": plugin.cpu_offload,
         "activation_checkpointing": bool(plugin.activation_checkpointing),
+        # The plugin has this field only in the newest releases, and only takes it under FSDP2.
+        "activation_checkpointing_offload": bool(getattr(plugin, "activation_checkpointing_offload", False))
+        or launched().plan.offload_activations != "none",
     }
     training = read_fsdp(settings, "FullyShardedDataParallelPlugin", plugin.fsdp_version).training
     if launched().style == training.style == "fsdp2" and launched().plan.layout in ("replicate", "hybrid"):

@@ -24,6 +24,7 @@ from shardfit.distributed.ranks import in_group
 from shardfit.integrations import patches
 from shardfit.integrations.accelerate import plugins
 from shardfit.integrations.deepspeed import optimizer as parts
+from shardfit.integrations.transformers import activation_offload
 from shardfit.integrations.transformers.trainer_checkpoints import patch_checkpoints
 from shardfit.integrations.trl.step import TrainerStep
 from shardfit.lazy import materialize
@@ -61,6 +62,7 @@ def patch_trainer(patcher: Patcher, trainer: type[Trainer]) -> None:
     def __init_subclass__(kind: type[Trainer], /, **options: object) -> None:
         super(trainer, kind).__init_subclass__(**options)
         _load_on_one_gpu(kind)
+        activation_offload.disable_trl_offload(kind)
 
     patcher.set(trainer, "__init_subclass__", classmethod(__init_subclass__))
 
@@ -119,6 +121,8 @@ def _as_under_ddp(original: Function, self: Trainer) -> None:
     self.is_deepspeed_enabled = self.is_fsdp_enabled = False
     self.accelerator._deepspeed.under_trainer = True
     is_trl = any(kind.__module__.startswith("trl.") for kind in type(self).__mro__)
+    if is_trl:
+        activation_offload.ask_for_trl_offload(self)
     if is_trl and (plugin := self.accelerator.deepspeed_plugin):
         plugin.zero_stage = min(plugin.zero_stage, 2)  # at 3, TRL imports DeepSpeed to gather weights
 
