@@ -161,3 +161,11 @@ def test_a_file_that_is_absent_or_of_the_other_kind(desk):
 def test_a_file_with_no_machine_rank_is_node_0s(desk):
     nodes = desk.launch("--cpu", DDP | {"num_machines": 2, "main_process_ip": "127.0.0.1"}).job.nodes
     assert (nodes.count, nodes.rank) == (2, 0)
+
+
+def test_fsdp_offloads_activations(desk):
+    config = fsdp(fsdp_version=2, activation_checkpointing=True, activation_checkpointing_offload=True)
+    outcome = desk.launch("--cpu", config)
+    assert (outcome.job.plan.recompute, outcome.job.plan.offload_activations) == (True, "cpu")
+    assert outcome.environ["FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD"] == "True"
+    desk.launch("--cpu --offload-activations none", config).noted("takes the place of the config's offloaded")

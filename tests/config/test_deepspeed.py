@@ -132,3 +132,11 @@ def test_a_config_from_code():
     assert (spec.precision, spec.loss_scale.initial_scale_power, spec.accumulation_steps) == ("fp16", 12, 2)
     with pytest.raises(UsageError, match="train_batch_size: 16 in code"):
         read_deepspeed(config, "code", ranks=3)
+
+
+@pytest.mark.parametrize(("value", "where"), [(True, "cpu"), (False, "none"), ("auto", "none")])
+def test_cpu_checkpointing_offloads_activations(value, where):
+    section = {"partition_activations": True, "cpu_checkpointing": value, "number_checkpoints": None}
+    reading = read_deepspeed({"activation_checkpointing": section}, "ds.json")
+    assert reading.spec.plan.offload_activations == where
+    assert read_deepspeed(reading.config, "ds.json").spec == reading.spec

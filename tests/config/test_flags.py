@@ -172,3 +172,14 @@ def test_ranks_that_compute_on_the_host_share_its_cores(desk, monkeypatch, flags
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(32))
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 16)
     assert desk.launch(flags, gpus=4).environ["OMP_NUM_THREADS"] == threads
+
+
+def test_the_offload_folder(desk):
+    os.mkdir("spill")
+    outcome = desk.launch("--cpu --offload-activations disk --offload_dir spill")
+    assert outcome.job.placement.offload_dir == os.path.abspath("spill")
+    assert f"offload folder {os.path.abspath('spill')}: " in outcome.err
+    desk.launch("--cpu --offload-activations disk").refused("needs a folder", "--offload-dir")
+    desk.launch("--cpu --offload-dir gone").refused(os.path.abspath("gone"), "does not exist")
+    desk.launch("--cpu --offload-dir train.py").refused("train.py cannot be written: Not a directory")
+    desk.launch("--cpu --offload-dir=").refused("is not a path")

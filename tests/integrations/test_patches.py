@@ -1,5 +1,6 @@
 """The registry of patches against what really changes in the libraries."""
 
+import importlib
 import sys
 from pathlib import Path
 
@@ -37,12 +38,15 @@ def test_every_target_in_the_registry_is_changed(report):
     spared = {f"torch.autograd.function.{function}.apply"}
     if torch.__version__ >= "2.13":
         spared.add("torch.distributed.tensor.DTensor._op_dispatcher._custom_op_handlers")
+    if not hasattr(importlib.import_module("transformers.modeling_utils"), "save_on_cpu"):  # an older release
+        spared.add("transformers.modeling_utils.save_on_cpu")
     assert set(report["training"]["unchanged"]) == spared
 
     # These need our launcher or a job without a group, or last for less than a step.
     unmet = {patches.STEP_COUNTER, patches.TRL_LOADING, patches.CHECKPOINT_ROTATION, patches.EMPTY_WEIGHTS}
     unmet.add(patches.torch_patches.INNER_CHECKPOINTS)
     unmet.add(patches.torch_patches.PARAMETER_DATA)  # a host that is nearly full: tests/lazy/test_own_weights.py
+    unmet.add(patches.TRL_OFFLOAD)  # which needs TRL, as test_trainer.py has it
     assert report["training"]["applied"] == sorted(patch.name for patch in patches.PATCHES if patch not in unmet)
     assert patches.CHECKPOINT_CLEANUP.name not in report["trained"]["applied"]
 

@@ -148,3 +148,28 @@ def test_trl(kind, how, checkpoints, tmp_path):
     assert_same(outcome(trainer, "zero3"), expected)
     if kind == "DPO" and how != "adapter":
         assert trainer.accelerator.layout_of(trainer.ref_model) == "zero3"
+
+
+@pytest.mark.parametrize("option", ["transformers", "trl"])
+def test_the_libraries_own_activation_offload(option, checkpoints, tmp_path):
+    if "EMULATED_GPU_COUNT" in os.environ:
+        transformers.utils.is_triton_available = lambda *_: False
+    trl = pytest.importorskip("trl") if option == "trl" else None
+    if not trl and not hasattr(transformers.modeling_utils, "save_on_cpu"):
+        pytest.skip("this release of transformers has no such option")
+
+    def make(is_on):
+        folder = tmp_path / str(is_on)
+        if not trl:
+            checkpointing = {"use_reentrant": False, "offload": is_on}
+            options = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": checkpointing}
+            return trainer_for(checkpoints / "llama", folder, "zero3", **options)
+        config, data = trl.SFTConfig(**settings(folder, "zero3", activation_offloading=is_on)), texts(text=slice(8))
+        return trl.SFTTrainer(
+            str(checkpoints / "llama"), config, train_dataset=data, eval_dataset=data, processing_class=tokenizer()
+        )
+
+    expected = outcome(make(False), "zero3")
+    assert_same(outcome(trainer := make(True), "zero3"), expected)
+    is_ours = option == "trl" and trainer.accelerator.device.type == "cuda"
+    assert trainer.accelerator._request.techniques.get("offload_activations") == ("cpu" if is_ours else None)

@@ -28,6 +28,7 @@ _UNFROZEN = 5000  # objects
 def start_afresh():
     AcceleratorState._reset_state()
     GradientState._reset_state()
+    context().provide(OffloadSettings, OffloadSettings())
     gc.collect()
     if torch.cuda.is_initialized():
         torch._C._cuda_clearCublasWorkspaces()  # which would fill the tests' small budgets

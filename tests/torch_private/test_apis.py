@@ -7,6 +7,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -400,3 +401,23 @@ def test_a_loaded_storage_can_be_replaced(location, patcher, tmp_path):
     torch.save([torch.ones(2), torch.ones(3)], tmp_path / "saved.pt")
     private.replace_loaded_storages(patcher, lambda storage: storage.clone().fill_(0))
     assert [each.tolist() for each in torch.load(tmp_path / "saved.pt", location)] == [[0, 0], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_inputs_of_a_running_checkpoint_can_be_replaced(reentrant):
+    def square(x, name):
+        for saved in [] if private.in_backward_pass() else private.checkpoint_inputs():
+            assert saved.tensor is x or torch.equal(saved.tensor, x)
+            saved.replace(lambda: torch.full((3,), 5.0))
+        return x * x
+
+    x = torch.ones(3, requires_grad=True)
+    assert private.checkpoint_inputs() == []
+    torch.utils.checkpoint.checkpoint(square, x, "name", use_reentrant=reentrant).sum().backward()
+    assert x.grad.tolist() == [10.0] * 3
+
+
+def test_a_version_witness_counts_writes_and_holds_no_memory():
+    witness = private.version_witness(tensor := torch.ones(3))
+    tensor[1:].add_(1)
+    assert (private.write_count(witness), witness.numel(), private.storage_users(tensor)) == (1, 0, 1)

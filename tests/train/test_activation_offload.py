@@ -1,6 +1,7 @@
 """Offloading the inputs of any checkpoint: the same gradients and errors as without it, and the memory is freed."""
 
 import gc
+import os
 import weakref
 
 import pytest
@@ -11,6 +12,11 @@ from torch.utils.checkpoint import checkpoint
 from shardfit.distributed.context import RuntimeContext, context, install
 from shardfit.offload.settings import OffloadSettings
 from shardfit.offload.stores import Stores
+from shardfit.simulate.context import enter
+from shardfit.simulate.fork import isolated
+from shardfit.simulate.kernels import blas_workspace
+from shardfit.simulate.memory_tracker import tracker
+from shardfit.spec.layout import Topology
 from shardfit.train import activation_offload
 
 ROWS, WIDTH, BLOCKS = 64, 32, 4
@@ -218,3 +224,44 @@ def test_the_store_does_not_grow_when_lengths_vary(stack):
 def test_a_cpu_rank_has_no_room_on_the_host_or_without_a_folder():
     assert activation_offload.room("cpu", torch.device("cpu")) == 0
     assert activation_offload.room("disk", torch.device("cpu")) == 0
+
+
+@either_kind
+def test_a_trace_counts_what_a_run_takes_and_writes_no_file(stack, reentrant, tmp_path):
+    rows, on_gpu = 9001, stack.device.type == "cuda"
+
+    def trace():
+        simulation = enter(Topology(1, 1), 9 if on_gpu else None)
+        model = Stack(stack.where, simulation.device)
+        model(model.start(rows), reentrant).backward()
+        (found,) = tracker().traces(1)
+        return found, context().get(Stores).capacity(stack.where)
+
+    context().get(OffloadSettings).folder = str(tmp_path / "missing")
+    found, capacity = isolated(trace)
+    context().get(OffloadSettings).folder = str(tmp_path)
+    if on_gpu:
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+    stack(stack.start(rows), reentrant).backward()
+    assert capacity == context().get(Stores).capacity(stack.where) >= BLOCKS * rows * WIDTH * 4
+    if on_gpu:
+        assert found.host.peak == pytest.approx(capacity if stack.where == "cpu" else 2**25, rel=0.02)
+    if on_gpu and "EMULATED_GPU_COUNT" in os.environ:  # which has no workspace for cuBLAS
+        peak = torch.cuda.max_memory_allocated() - before
+        assert found.device.peak - blas_workspace(9) == pytest.approx(peak, rel=0.02)
+
+
+def test_a_trace_keeps_the_values_of_small_inputs():
+    def select(hidden):
+        activation_offload.offload("disk")
+        return hidden * hidden[hidden > 0].square().sum()
+
+    def trace():
+        hidden = start = torch.randn(ROWS, WIDTH, device=enter(Topology(1, 1), 9).device, requires_grad=True)
+        for _ in range(3):
+            hidden = checkpoint(select, hidden.tanh(), use_reentrant=False)
+        hidden.sum().backward()
+        return start.grad.shape, context().get(Stores).capacity("disk")
+
+    assert isolated(trace) == ((ROWS, WIDTH), 3 * INPUT)

@@ -36,7 +36,10 @@ def grow(file: IO[bytes], folder: Folder, size: int, contents: str) -> None:
     held = os.fstat(file.fileno()).st_size
     if size <= held:
         return
+    disk = os.fstatvfs(file.fileno())
     try:
+        if disk.f_blocks and size - held > disk.f_bavail * disk.f_frsize:  # trying would fill it for everyone
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         os.posix_fallocate(file.fileno(), held, size - held)
     except OSError as error:
         file.truncate(held)  # some file systems keep what they had allocated until they were full

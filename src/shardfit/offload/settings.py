@@ -16,10 +16,10 @@ class OffloadSettings:
         self.update(assignment.job.placement if assignment else ParallelRequest())
 
     def update(self, request: ParallelRequest) -> None:
-        """A later `Accelerator` that names nothing, such as one that a library makes, changes nothing."""
+        """The folder and the budget outlast a later `Accelerator` that names neither, such as a library's own."""
         self.folder = request.offload_dir or self.folder
         self.host_memory = request.host_memory or self.host_memory
-        self.activations = request.techniques.get("offload_activations", self.activations)
+        self.activations = request.techniques.get("offload_activations")
 
 
 def offload_folder() -> str | None:
