@@ -60,7 +60,9 @@ class Stack(nn.Module):
 )
 def stack(request, tmp_path):
     before = context()
-    install(RuntimeContext())
+    install(RuntimeContext(parent=before))
+    context().provide(Stores, Stores())
+    context().provide(OffloadSettings, OffloadSettings())
     context().get(OffloadSettings).folder = str(tmp_path)
     where, device = request.param.split("-")
     checkpoint(torch.neg, torch.ones(1), use_reentrant=False)  # its first call imports, which leaves cycles

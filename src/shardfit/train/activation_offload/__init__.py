@@ -24,6 +24,7 @@ class _Offloaded:
     """A component of the context."""
 
     def __init__(self) -> None:
+        self.stores = context().get(Stores)
         self.by_storage: weakref.WeakValueDictionary[int, OffloadedStorage] = weakref.WeakValueDictionary()
         self.newest: _Inputs = []
         self.is_copying = False  # the newest may still be on the device
@@ -37,12 +38,12 @@ def offload(where: Place) -> int:
     if torch_private.in_backward_pass() or not (inputs := _worth_moving(torch_private.checkpoint_inputs())):
         return 0
     finish()
-    state, copied = context().get(_Offloaded), 0
+    state, copied = _state(), 0
     earlier, ours = state.newest, _Inputs()
     for tensor, replace in inputs:
         storage = state.by_storage.get(key := torch_private.storage_id(tensor))
         if storage is None or not storage.is_copy_of(tensor):  # blocks may share one, such as an encoder's output
-            if (store := context().get(Stores).find(where, tensor.device)) is None:
+            if (store := state.stores.find(where, tensor.device)) is None:
                 continue
             storage = state.by_storage[key] = OffloadedStorage(store, tensor)
             copied += tensor.untyped_storage().nbytes()
@@ -54,7 +55,7 @@ def offload(where: Place) -> int:
 
 def finish() -> None:
     """Let the inputs that were offloaded last leave the device. Call it before a block that is not offloaded."""
-    state = context().get(_Offloaded)
+    state = _state()
     if state.is_copying and not torch_private.in_backward_pass():
         state.is_copying = False
         _release(state.newest)
@@ -64,6 +65,13 @@ def room(where: Place, device: torch.device) -> int:
     """The bytes that this rank could still offload there from its device."""
     store = context().get(Stores).find(where, device)
     return store.allocator.free_bytes + store.room_to_grow() if store else 0
+
+
+def _state() -> _Offloaded:
+    """A simulation has its own stores, and must not touch the copies of the process that it was forked from."""
+    if (state := context().get(_Offloaded)).stores is not context().get(Stores):
+        context().provide(_Offloaded, state := _Offloaded())
+    return state
 
 
 def _worth_moving(inputs: list[torch_private.SavedInput]) -> list[torch_private.SavedInput]:
