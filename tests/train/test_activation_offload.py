@@ -1,5 +1,6 @@
 """Offloading the inputs of any checkpoint: the same gradients and errors as without it, and the memory is freed."""
 
+import functools
 import gc
 import os
 import weakref
@@ -7,7 +8,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from shardfit.distributed.context import RuntimeContext, context, install
 from shardfit.offload.settings import OffloadSettings
@@ -16,6 +17,7 @@ from shardfit.simulate.context import enter
 from shardfit.simulate.fork import isolated
 from shardfit.simulate.kernels import blas_workspace
 from shardfit.simulate.memory_tracker import tracker
+from shardfit.spec.errors import ShardfitError
 from shardfit.spec.layout import Topology
 from shardfit.train import activation_offload
 
@@ -189,6 +191,25 @@ def test_a_second_backward_pass_is_torchs_error(stack, reentrant):
         loss.backward()
 
 
+def test_a_selective_checkpoint_does_not_see_the_copies(stack):
+    seen = set()
+
+    def policy(_, op, *args, **kwargs):
+        seen.add(op.overloadpacket.__name__)
+        return CheckpointPolicy.PREFER_RECOMPUTE
+
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+    checkpoint(stack.block, stack.blocks[0], stack.start(), use_reentrant=False, context_fn=contexts).sum().backward()
+    assert stack.copied == INPUT
+    assert not seen & {"set_", "new_empty", "copy_"}
+
+
+def test_a_folder_that_is_gone_is_named_with_the_bytes_of_the_batch(stack, tmp_path):
+    context().get(OffloadSettings).folder = str(tmp_path / "gone")
+    with pytest.raises(ShardfitError, match=r"(?s)gone does not exist.* about 32\.0 KiB on each rank, for 4 blocks"):
+        checkpoint(lambda _: activation_offload.offload("disk", BLOCKS), stack.start(), use_reentrant=False)
+
+
 def test_a_partial_and_a_double_backward_pass(stack):
     found = []
     for model in (stack, Stack(None, stack.device)):
@@ -220,7 +241,7 @@ def test_the_store_does_not_grow_when_lengths_vary(stack):
         stack(stack.start(rows), False).backward()
     longest = BLOCKS * 9000 * WIDTH * 4
     assert longest <= context().get(Stores).capacity(stack.where) < longest + 2**20
-    assert activation_offload.room(stack.where, stack.device) > longest
+    assert activation_offload.room(stack.where, stack.device) >= longest
 
 
 def test_a_cpu_rank_has_no_room_on_the_host_or_without_a_folder():

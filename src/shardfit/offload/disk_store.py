@@ -17,7 +17,7 @@ import torch
 from shardfit.distributed.devices import is_host
 from shardfit.machine import offload_folder
 from shardfit.offload.extents import Extents
-from shardfit.offload.store import OffloadStore, Transfer, bytes_of, share_of
+from shardfit.offload.store import OffloadStore, Transfer, bytes_of, share_of, use_on_current_stream
 
 PIECE = 2**25
 _CONTENTS = "offloaded activations"
@@ -27,7 +27,7 @@ _Pieces = Iterator[tuple[int, torch.Tensor]]  # each one's offset in the file, a
 class DiskStore(OffloadStore):
     def __init__(self, device: torch.device, folder: str) -> None:
         super().__init__(device)
-        self._folder = folder
+        self._folder, self._is_in_memory = folder, offload_folder.is_in_memory(folder)
         self._file: IO[bytes] | None = None
         self._thread = ThreadPoolExecutor(1, "shardfit-offload")
         self._stream = None if is_host(device) else torch.Stream(device)
@@ -40,7 +40,7 @@ class DiskStore(OffloadStore):
         return self._start(self._read, self._new_storage(extents.nbytes), extents)
 
     def room_to_grow(self) -> int:
-        return share_of(offload_folder.free_space(self._folder))
+        return 0 if self._is_in_memory else share_of(offload_folder.free_space(self._folder))
 
     def _grow(self, size: int) -> int:
         if self._file:
@@ -55,7 +55,8 @@ class DiskStore(OffloadStore):
     def _start(self, move: Callable[[int, _Pieces], None], storage: torch.UntypedStorage, extents: Extents) -> Transfer:
         assert self._file
         descriptor, parts = self._file.fileno(), extents.pieces(lambda _: PIECE)
-        ready = None if self._stream is None else torch.accelerator.current_stream(self.device).record_event()
+        owner = None if self._stream is None else torch.accelerator.current_stream(self.device)
+        ready = None if owner is None else owner.record_event()
         held = [bytes_of(storage)]
 
         def run() -> None:
@@ -71,7 +72,7 @@ class DiskStore(OffloadStore):
             except OSError as error:
                 raise offload_folder.folder_error(self._folder, self.allocator.capacity, _CONTENTS, error) from None
 
-        return _ThreadTransfer(storage, self._thread.submit(run))
+        return _ThreadTransfer(storage, owner, self._thread.submit(run))
 
     # A copy to or from the staging buffer blocks this thread alone, and is complete when it returns.
 
@@ -94,10 +95,13 @@ class DiskStore(OffloadStore):
 @dataclass
 class _ThreadTransfer:
     storage: torch.UntypedStorage
+    _owner: torch.Stream | None
     _done: Future[None]
 
     def wait(self) -> None:
         self._done.result()
+        if self._owner is not None:
+            use_on_current_stream(self.storage, self._owner)
 
 
 def _move_all(

@@ -14,7 +14,7 @@ from shardfit.machine.host import available_memory
 from shardfit.machine.usage import held_by
 from shardfit.offload.extents import Extents
 from shardfit.offload.settings import OffloadSettings
-from shardfit.offload.store import OffloadStore, Transfer, bytes_of, share_of
+from shardfit.offload.store import OffloadStore, Transfer, bytes_of, share_of, use_on_current_stream
 from shardfit.spec.errors import ShardfitError
 from shardfit.spec.sizes import format_size
 
@@ -87,7 +87,7 @@ class _StreamTransfer:
         self.storage, self._owner, self._done = storage, owner, done
 
     def wait(self) -> None:
-        torch.accelerator.current_stream(self.storage.device).wait_event(self._done)
+        use_on_current_stream(self.storage, self._owner).wait_event(self._done)
 
     def __del__(self) -> None:
         self._owner.wait_event(self._done)

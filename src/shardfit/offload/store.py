@@ -51,6 +51,13 @@ def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def use_on_current_stream(storage: torch.UntypedStorage, owner: torch.Stream) -> torch.Stream:
+    """Returns that stream. A model may run its blocks on several, so the one that fetched ahead may be another."""
+    if (current := torch.accelerator.current_stream(storage.device)) != owner:
+        bytes_of(storage).record_stream(current)
+    return current
+
+
 def share_of(node_bytes: int) -> int:
     """The ranks of a node offload at the same time, so each counts on an equal part of what is free."""
     return node_bytes // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))

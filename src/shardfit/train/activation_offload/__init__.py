@@ -15,6 +15,8 @@ from torch import nn
 from shardfit import torch_private
 from shardfit.distributed.context import context
 from shardfit.offload.stores import Place, Stores
+from shardfit.spec.errors import ShardfitError
+from shardfit.spec.sizes import format_size
 from shardfit.train.activation_offload.offloaded import OffloadedStorage, OffloadedTensor
 
 _Inputs = list[weakref.ref[OffloadedStorage]]  # of one checkpoint. Only its graph keeps them alive
@@ -30,27 +32,24 @@ class _Offloaded:
         self.is_copying = False  # the newest may still be on the device
 
 
-def offload(where: Place) -> int:
+def offload(where: Place, blocks: int = 1) -> int:
     """From inside a checkpoint's first run: move the inputs that it has saved. Returns the bytes that are copied.
 
     Anywhere else it does nothing, and neither if saved-tensor hooks around the checkpoint have taken its inputs.
+    `blocks` is how many this forward pass offloads, for the error of a place that has no room.
     """
     if torch_private.in_backward_pass() or not (inputs := _worth_moving(torch_private.checkpoint_inputs())):
         return 0
     finish()
-    state, copied = _state(), 0
-    earlier, ours = state.newest, _Inputs()
-    for tensor, replace in inputs:
-        storage = state.by_storage.get(key := torch_private.storage_id(tensor))
-        if storage is None or not storage.is_copy_of(tensor):  # blocks may share one, such as an encoder's output
-            if (store := state.stores.find(where, tensor.device)) is None:
-                continue
-            storage = state.by_storage[key] = OffloadedStorage(store, tensor)
-            copied += tensor.untyped_storage().nbytes()
-        ours.append(weakref.ref(storage))
-        state.newest, state.is_copying = ours, True
-        replace(functools.partial(_fetch, OffloadedTensor(tensor, storage), earlier))
-    return copied
+    try:
+        # A selective checkpoint's mode expects the recomputation to repeat each operator that it has seen.
+        with torch_private.without_dispatch_modes():
+            return _move(inputs, where)
+    except ShardfitError as error:
+        if blocks == 1:
+            raise
+        needed = format_size(blocks * inputs[0].tensor.untyped_storage().nbytes())
+        raise ShardfitError(f"{error}\n  This batch needs about {needed} on each rank, for {blocks} blocks.") from None
 
 
 def finish() -> None:
@@ -65,6 +64,22 @@ def room(where: Place, device: torch.device) -> int:
     """The bytes that this rank could still offload there from its device."""
     store = context().get(Stores).find(where, device)
     return store.allocator.free_bytes + store.room_to_grow() if store else 0
+
+
+def _move(inputs: list[torch_private.SavedInput], where: Place) -> int:
+    state, copied = _state(), 0
+    earlier, ours = state.newest, _Inputs()
+    for tensor, replace in inputs:
+        storage = state.by_storage.get(key := torch_private.storage_id(tensor))
+        if storage is None or not storage.is_copy_of(tensor):  # blocks may share one, such as an encoder's output
+            if (store := state.stores.find(where, tensor.device)) is None:
+                continue
+            storage = state.by_storage[key] = OffloadedStorage(store, tensor)
+            copied += tensor.untyped_storage().nbytes()
+        ours.append(weakref.ref(storage))
+        state.newest, state.is_copying = ours, True
+        replace(functools.partial(_fetch, OffloadedTensor(tensor, storage), earlier))
+    return copied
 
 
 def _state() -> _Offloaded:

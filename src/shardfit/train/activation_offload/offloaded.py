@@ -71,4 +71,5 @@ class OffloadedTensor:
                 f"the input of a recomputed block, of shape {list(self._view[1])}, is at version {version}; "
                 f"expected version {self.storage.version} instead."
             )
-        return self._witness.new_empty(0).set_(self.storage.fetch(), *self._view)
+        storage = self.storage.fetch()
+        return torch.empty(0, dtype=self._witness.dtype, device=storage.device).set_(storage, *self._view)
