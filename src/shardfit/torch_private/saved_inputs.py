@@ -43,6 +43,7 @@ def _of_non_reentrant(hook: Any) -> list[SavedInput]:
     if "frame" not in cells:  # the hook of a recomputation
         return []
     frame = cells["frame"].cell_contents
+    saved: list[Any]
     if hasattr(frame, "saved_args"):
         saved = [each for each in frame.saved_args if isinstance(each, torch._C._autograd.SavedTensor)]
     else:  # before torch 2.13, an autograd function saves them
