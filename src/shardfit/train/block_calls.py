@@ -42,6 +42,7 @@ class BlockCall:
     planned: BlockSetting
     is_enclosed: bool  # in a checkpoint of the model's
     on_save: Callable[[torch.Tensor], None] | None = None  # is shown what the first run saves in a checkpoint
+    blocks: int = 1  # of its model
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -85,7 +86,7 @@ def install(blocks: list[nn.Module], plan: ParallelPlan, chooser: Chooser | None
     for index, (block, planned) in enumerate(zip(blocks, planned_settings(plan, len(blocks)), strict=True)):
         if block not in wrapped and (chooser or planned != PLAIN):
             wrapped.add(block)
-            torch_private.wrap_call(block, _Wrapper(block, index, planned, chooser).call)
+            torch_private.wrap_call(block, _Wrapper(block, index, len(blocks), planned, chooser).call)
             if planned != PLAIN:
                 torch_private.keep_call_in_graphs(block)
 
@@ -95,9 +96,11 @@ class _WrappedBlocks(weakref.WeakSet[nn.Module]):
 
 
 class _Wrapper:
-    def __init__(self, block: nn.Module, index: int, planned: BlockSetting, chooser: Chooser | None) -> None:
+    def __init__(
+        self, block: nn.Module, index: int, blocks: int, planned: BlockSetting, chooser: Chooser | None
+    ) -> None:
         self._block, self._index, self._planned, self._chooser = weakref.ref(block), index, planned, chooser
-        self._is_plain = planned == PLAIN
+        self._is_plain, self._blocks = planned == PLAIN, blocks
         # A checkpoint of the model's calls the block again, and must then find the same operators. For each set of
         # input shapes: whether such calls were tiled, and how many of them have yet to be repeated.
         self._enclosed: dict[tuple[torch.Size, ...], tuple[bool, int]] = {}
@@ -112,7 +115,7 @@ class _Wrapper:
     def _call(self, call: Callable[..., object], args: Any, kwargs: dict[str, Any], chooser: Chooser | None) -> object:
         block = self._block()
         assert block is not None
-        given = BlockCall(block, self._index, args, kwargs, self._planned, False)
+        given = BlockCall(block, self._index, args, kwargs, self._planned, False, blocks=self._blocks)
         # A reentrant checkpoint runs without a graph, on inputs that need a gradient.
         if torch.is_grad_enabled():
             given.is_enclosed = torch_private.in_checkpoint()
@@ -148,7 +151,7 @@ def _run(call: Callable[..., object], given: BlockCall, setting: BlockSetting) -
         activation_offload.finish()
     if setting == PLAIN and given.on_save is None:
         return call(*given.args, **given.kwargs)
-    inside = _Inside(given.block, setting, given.on_save)
+    inside = _Inside(given, setting)
     try:
         if setting.recompute and torch.is_grad_enabled() and not given.is_checkpointed:
             return recomputed(given.block, functools.partial(inside.call, call, True), given.args, given.kwargs)
@@ -160,8 +163,8 @@ def _run(call: Callable[..., object], given: BlockCall, setting: BlockSetting) -
 class _Inside:
     """What happens inside any checkpoint of one call: ours, or the model's around the call or within it."""
 
-    def __init__(self, block: nn.Module, setting: BlockSetting, on_save: Callable[[torch.Tensor], None] | None) -> None:
-        self._block, self._setting, self._on_save = block, setting, on_save
+    def __init__(self, given: BlockCall, setting: BlockSetting) -> None:
+        self._block, self._blocks, self._setting, self._on_save = given.block, given.blocks, setting, given.on_save
 
     def end_first_run(self) -> None:
         self._setting, self._on_save = BlockSetting(tile=self._setting.tile), None
@@ -178,7 +181,7 @@ class _Inside:
     @contextlib.contextmanager
     def _in_checkpoint(self) -> Iterator[None]:
         if (where := self._setting.offload_activations) != "none":
-            activation_offload.offload(where)
+            activation_offload.offload(where, self._blocks)
         with self._watching():
             yield
 

@@ -36,7 +36,7 @@ def offload(where: Place, blocks: int = 1) -> int:
     """From inside a checkpoint's first run: move the inputs that it has saved. Returns the bytes that are copied.
 
     Anywhere else it does nothing, and neither if saved-tensor hooks around the checkpoint have taken its inputs.
-    `blocks` is how many this forward pass offloads, for the error of a place that has no room.
+    `blocks` is how many the model has, for the error of a place that has no room.
     """
     if torch_private.in_backward_pass() or not (inputs := _worth_moving(torch_private.checkpoint_inputs())):
         return 0
