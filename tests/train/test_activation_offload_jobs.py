@@ -41,9 +41,7 @@ def test_the_same_gradients_without_the_inputs(family, layout, checkpointing, wh
         for tokens in batches(accelerator, (2, 32), steps=2, tokens=True):
             inputs.clear()
             loss = model(input_ids=tokens, labels=tokens).loss
-            # The last is needed first. transformers' checkpointing makes a leaf of the embeddings, which autograd keeps.
-            assert not moves or sum(each() is not None for each in inputs) <= 1 + (checkpointing is not None) * 2
-            assert not moves or inputs[1]() is None
+            assert not moves or all(each() is None for each in inputs[:-1]), [each() is None for each in inputs]
             accelerator.backward(loss)
             optimizer.step()
             optimizer.zero_grad()

@@ -44,16 +44,21 @@ def _saved_names(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
-def watching_saved_tensor_hooks(note: Callable[[torch.Tensor], None]) -> AbstractContextManager[object]:
+@contextlib.contextmanager
+def watching_saved_tensor_hooks(note: Callable[[torch.Tensor], None]) -> Iterator[None]:
     """Show `note` each tensor that the hooks which are now in force get. Where there are none, it adds none."""
     if (hooks := torch._C._autograd._top_saved_tensors_default_hooks(True)) is None:
-        return contextlib.nullcontext()
+        yield
+        return
+    notes = [note]
 
     def pack(tensor: torch.Tensor) -> object:
-        note(tensor)
+        notes[0](tensor)
         return hooks[0](tensor)
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, hooks[1])
+    with torch.autograd.graph.saved_tensors_hooks(pack, hooks[1]):
+        yield
+    notes.clear()  # the graph keeps `pack`, and must not keep what `note` refers to, such as an offloaded input
 
 
 def in_checkpoint() -> bool:
