@@ -5,6 +5,7 @@ Usage: frozen_models.py [--sides shardfit accelerate]
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 
@@ -87,6 +88,7 @@ if __name__ == "__main__":
     parser.add_argument("--sides", nargs="+", choices=["shardfit", "accelerate"], default=["shardfit", "accelerate"])
     parser.add_argument("--role", choices=["write", "train"], help=argparse.SUPPRESS)
     options = parser.parse_args()
+    os.environ["HF_HUB_OFFLINE"] = "1"
     if options.role:
         sys.exit(write() if options.role == "write" else train())
     if not PIPELINE.exists():

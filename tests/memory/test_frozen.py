@@ -69,6 +69,15 @@ def test_with_room_it_is_loaded_and_nothing_is_said(checkpoints):
     assert "is not prepared" not in said.getvalue()
 
 
+def test_the_clones_of_a_moving_average_count_against_the_budget(checkpoints):
+    accelerator = shardfit.Accelerator(device_memory="400KiB")  # enough for one copy, with room for activations
+    teacher = teacher_of(accelerator, checkpoints / "llama", dtype=torch.float32).to(accelerator.device)
+    _average = [weight.clone().detach() for weight in teacher.parameters()]
+    _student = prepared_student(accelerator)
+    features(accelerator, teacher)
+    assert not loaded(teacher)
+
+
 def test_a_host_that_is_short_streams_before_prepare(checkpoints):
     accelerator = shardfit.Accelerator(host_memory="1MiB")
     mapped, cast = (teacher_of(accelerator, checkpoints / "llama", dtype=each) for each in ("auto", torch.float32))

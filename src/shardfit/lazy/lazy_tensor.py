@@ -13,7 +13,7 @@ import copy
 import math
 import secrets
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, SupportsIndex
 
 import torch
@@ -41,6 +41,10 @@ _OVERWRITES = (aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_)
 
 class _Parameters(weakref.WeakValueDictionary[int, torch.Tensor]):
     """The lazy ones, by id."""
+
+
+class _Clones(weakref.WeakSet["LazyStorage"]):
+    """Those that the script has made of unread weights, as for a moving average."""
 
 
 class LazyStorage:
@@ -107,7 +111,7 @@ def unread_source(tensor: object) -> TensorSource | None:
 def loaded_value(tensor: torch.Tensor) -> torch.Tensor:
     """The plain tensor behind a lazy one that has been loaded. Any other is returned as it is."""
     content = tensor.lazy_storage.content if isinstance(tensor, LazyTensor) else tensor
-    return content if isinstance(content, torch.Tensor) else tensor
+    return content if isinstance(content, torch.Tensor) and not content.is_meta else tensor
 
 
 def lazy_parameter(source: TensorSource, device: torch.device, requires_grad: bool) -> nn.Parameter:
@@ -154,6 +158,13 @@ def make_lazy(parameter: torch.Tensor, source: TensorSource | None = None) -> bo
 def lazy_parameters() -> list[torch.Tensor]:
     """Those that are still alive, read or not. They count against the budget before they reach `prepare()`."""
     return list(context().get(_Parameters).values())
+
+
+def unread_clone_bytes(weights: Iterable[torch.Tensor]) -> int:
+    """Of the clones that take no memory yet, and that have not become one of `weights`."""
+    clones = set(context().get(_Clones)) - {w.lazy_storage for w in weights if isinstance(w, LazyTensor)}
+    sources = [clone.content for clone in clones if not isinstance(clone.content, torch.Tensor)]
+    return sum(math.prod(source.shape) * source.dtype.itemsize for source in sources)
 
 
 def leave_unread(parameter: torch.Tensor) -> None:
@@ -299,7 +310,10 @@ def _without_reading(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         dtype, device = kwargs.get("dtype") or tensor.dtype, kwargs.get("device") or tensor.device
         if device.type == "meta":
             return torch.empty(tensor.shape, dtype=dtype, device=device)
-        return _stand_in(LazyStorage(cast(source, dtype), resolved_device(device), tensor.lazy_storage.is_streamed))
+        derived = LazyStorage(cast(source, dtype), resolved_device(device), tensor.lazy_storage.is_streamed)
+        if packet is aten.clone or tensor.lazy_storage in context().get(_Clones):
+            context().get(_Clones).add(derived)
+        return _stand_in(derived)
     if packet in (aten.copy_, aten.equal) and (other := unread_source(args[1])) and math.prod(other.shape):
         if packet is aten.equal:
             return same_values(source, other)

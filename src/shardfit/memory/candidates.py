@@ -31,7 +31,7 @@ class Candidates:
         return any(size.gradients for size in self.arriving)
 
     def job(self, plan: ParallelPlan) -> PlannedModels:
-        new = [*self.arriving, self.waiting] if self.waiting.weights else self.arriving
+        new = [*self.arriving, self.waiting] if self.waiting.weights or self.waiting.unshardable else self.arriving
         return [*self.placed, *((size, plan) for size in new)]
 
     def needs(self, plan: ParallelPlan) -> list[Need]:

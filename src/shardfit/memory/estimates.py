@@ -103,7 +103,7 @@ def pessimistic_bytes(models: PlannedModels, topology: Topology) -> int:
             in_flight = max(in_flight, 3 * unit + 2 * min(unit, model.trainable))
         elif topology.ranks > 1:
             own += model.trainable  # DDP's buckets
-        resident += max(own, model.weights) if model.pending else own
+        resident += max(own, model.weights + model.unshardable) if model.pending else own
     return resident + in_flight
 
 

@@ -23,7 +23,7 @@ from shardfit.memory import estimates
 from shardfit.memory.budgets import measure_rank, request_from
 from shardfit.memory.candidates import Candidates, Choice
 from shardfit.memory.estimates import ModelBytes, Need
-from shardfit.models.blocks import bytes_of
+from shardfit.models.blocks import LARGE_LAYER, bytes_of
 from shardfit.spec.capacity import ACTIVATION_RESERVE, HOST_FLAG, Pool, Rank, pools_of
 from shardfit.spec.notices import announce
 from shardfit.spec.parallel_plan import ParallelPlan, ParallelRequest
@@ -54,7 +54,9 @@ def with_waiting_streamed(candidates: Candidates, choice: Choice) -> tuple[Candi
     in_flight = 3 * candidates.waiting.largest_unit
     if in_flight >= candidates.waiting.weights or candidates.waiting.largest_unit == 0:
         return candidates, choice
-    smaller = dataclasses.replace(candidates, waiting=ModelBytes(in_flight, pending=True))
+    smaller = dataclasses.replace(
+        candidates, waiting=ModelBytes(in_flight, candidates.waiting.unshardable, pending=True)
+    )
     return smaller, dataclasses.replace(choice, options={**choice.options, choice.plan: smaller.needs(choice.plan)})
 
 
@@ -167,8 +169,10 @@ class FrozenModels:
 
     def _announce(self, module: nn.Module, weights: list[torch.Tensor], spare: Spare) -> None:
         name, flag = type(module).__name__, spare.pool.budget.flag
-        subject = module if hasattr(module, "save_pretrained") else type(module)  # layers may be called one by one
-        if subject not in self._announced:
+        # The parts of a model may be called one by one.
+        is_model = hasattr(module, "save_pretrained")
+        subject = module if is_model else type(module)
+        if subject not in self._announced and (is_model or bytes_of(weights) >= LARGE_LAYER):
             self._announced.add(subject)
             memory = "host memory for each rank" if flag == HOST_FLAG else "device memory"
             announce(

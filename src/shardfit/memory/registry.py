@@ -2,18 +2,19 @@
 
 import dataclasses
 import gc
-import os
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from shardfit.distributed.context import context
 from shardfit.distributed.devices import is_host
 from shardfit.distributed.ranks import all_gather_object, in_group, topology_of
 from shardfit.fsdp.sharded_parameter import ShardedParameter, current
+from shardfit.lazy.lazy_tensor import unread_clone_bytes
 from shardfit.memory import estimates, frozen, messages, model_bytes
 from shardfit.memory.budgets import Budgets, measure_rank
 from shardfit.memory.candidates import Candidates, Choice, Decision, DecisionLog, Reviser, by_bytes, from_there_on
@@ -46,6 +47,7 @@ class ModelRegistry:
         self._ranks: list[Rank] = []
         self._request: ParallelRequest | None = None
         self._is_streaming = False  # the last plan left no room for the models that were not prepared
+        self._clones = 0  # the bytes of the script's copies of weights, which every rank will hold whole
         self.frozen = frozen.FrozenModels(self._prepared_ids)
 
     def layout_of(self, model: nn.Module) -> Layout | None:
@@ -116,12 +118,13 @@ class ModelRegistry:
     def _leave_room(self, job: PlannedModels) -> None:
         """Tell `frozen` what the prepared models leave."""
         entries = list(self._entries.values())
+        job = [*_as_far_as_known(job), (ModelBytes(0, unshardable=self._clones, pending=True), job[-1][1])]
         needs = [
             dataclasses.replace(n, pessimistic=n.pessimistic + sum(e.traced.get(n.pool.name, 0) for e in entries))
-            for n in estimates.needs(_as_far_as_known(job), self._topology(), self._ranks)
+            for n in estimates.needs(job, self._topology(), self._ranks)
         ]
         reserve = 0 if any(entry.traced for entry in entries) and not self._is_streaming else ACTIVATION_RESERVE
-        rank = int(os.environ.get("RANK", "0")) if in_group() else 0
+        rank = dist.get_rank() if in_group() else 0
         self.frozen.leave(frozen.spare_beside(needs, self._ranks, rank, reserve))
 
     def _measure(
@@ -143,7 +146,10 @@ class ModelRegistry:
             tensors = {t for model in (*self._entries, *models) for t in (*model.parameters(), *model.buffers())}
             rank = measure_rank(request, device, [*tensors, *pending])
         arriving = [size for size, _ in self._with_training(new)]
-        own = self._with_training(self._entries), arriving, model_bytes.measure_pending(pending, policy), rank
+        clones = unread_clone_bytes([*pending, *(weight for model in models for weight in model.parameters())])
+        self._clones = max(clones, self._clones if self._entries else 0)
+        waiting = dataclasses.replace(model_bytes.measure_pending(pending, policy), unshardable=self._clones)
+        own = self._with_training(self._entries), arriving, waiting, rank
         everyone = all_gather_object(own)
         if ranks := [rank for *_, rank in everyone if rank]:
             self._ranks, self._request = ranks if len(ranks) == len(everyone) else self._ranks, request
