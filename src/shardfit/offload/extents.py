@@ -18,11 +18,10 @@ class Extents:
         found, done = [], 0
         for extent in self._ranges:
             offset = extent.start
-            while size := min(extent.stop - offset, self.nbytes - done, limit(offset)):
+            while offset < extent.stop and done < self.nbytes:
+                size = min(extent.stop - offset, self.nbytes - done, limit(offset))
                 found.append((offset, slice(done, done + size)))
                 offset, done = offset + size, done + size
-                if offset == extent.stop:
-                    break
         return found
 
     def __del__(self) -> None:
