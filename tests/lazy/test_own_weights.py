@@ -4,6 +4,7 @@ import contextlib
 import copy
 import errno
 import os
+import pickle
 
 import pytest
 import safetensors.torch
@@ -23,7 +24,7 @@ from shardfit.lazy.own_weights import STEP, OwnWeights, in_files
 from shardfit.machine import allocator
 from shardfit.machine.usage import held_by
 from shardfit.memory import weight_watch
-from shardfit.memory.budgets import measure_rank
+from shardfit.memory.budgets import Budgets, measure_rank
 from shardfit.models.adapter import ModelAdapters
 from shardfit.offload.settings import OffloadSettings
 from shardfit.patching import torch_patches
@@ -88,6 +89,10 @@ def cast_through_data(_):
     return model
 
 
+def channels_last(_):
+    return nn.Sequential(*(nn.Conv2d(256, 256, 4) for _ in range(16))).to(memory_format=torch.channels_last)
+
+
 def filled(load, **settings):
     def build(folder):
         model = net()
@@ -119,9 +124,7 @@ BUILDS = {
     "plain": lambda _: net(),
     "from_config": lambda _: llama(),
     "from tensors": lambda _: nn.ParameterList(torch.randn(1024, 1024) for _ in range(16)),
-    "channels last": lambda _: nn.Sequential(*(nn.Conv2d(256, 256, 4) for _ in range(16))).to(
-        memory_format=torch.channels_last
-    ),
+    "channels last": channels_last,
     "deepcopy": lambda _: copy.deepcopy(net()),
     "cast": lambda _: net(8).to(torch.float64),
     "cast through data": cast_through_data,
@@ -174,6 +177,7 @@ def test_a_host_with_room_changes_nothing(folder, capsys):
         model = copy.deepcopy(BUILDS["torch.load"](folder)).double()
         assert context().get(FileTensors).nbytes == 0 and "data" not in vars(nn.Parameter)
         torch.utils.swap_tensors(model[0].weight, model[1].weight)
+        assert pickle.loads(pickle.dumps(torch.load)) is torch.load  # as `Pool.map` needs
     assert not capsys.readouterr().err
 
 
@@ -241,6 +245,8 @@ def test_a_budget_is_divided_among_the_ranks(monkeypatch):
     with host_with(0):
         context().get(OffloadSettings).host_memory = 4000 * MIB
         assert HostShare().measure()[0] == 1000 * MIB
+        monkeypatch.setattr("shardfit.lazy.host_share.is_taking_turn", lambda: True)
+        assert HostShare().measure()[0] == 4000 * MIB
 
 
 @pytest.mark.on_ranks(3)
@@ -269,3 +275,36 @@ def test_training_gives_ddps_result_and_frees_the_files(layout, assign, tmp_path
         yield accelerator.get_state_dict(model)
 
     same_as_ddp(script, layout)
+
+
+@pytest.mark.on_ranks(3)
+def test_a_state_dict_that_the_script_keeps_follows_the_training_in_its_file(tmp_path):
+    def script(accelerator):
+        if accelerator.device.type != "cpu":
+            pytest.skip("a move to the GPU parts a model from its state dict")
+        torch.save(net(3).state_dict(), path := tmp_path / f"{accelerator.process_index}.pt")
+        is_ours = type(accelerator) is not PlainAccelerator
+        context().get(OffloadSettings).host_memory = 1 if is_ours else None
+        (model := net(3)).load_state_dict(state := torch.load(path), assign=True)
+        average = copy.deepcopy(model).requires_grad_(False)
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        accelerator.backward(model(next(batches(accelerator, (2, 1024)))).square().mean())
+        optimizer.step()
+        with torch.no_grad():
+            for mean, weight in zip(average.parameters(), model.parameters(), strict=True):
+                mean.lerp_(weight, 0.5)
+        assert len(in_files([*state.values(), *average.parameters()])) >= 5 * is_ours
+        yield state, average.state_dict()
+
+    same_as_ddp(script, "zero3")
+
+
+@pytest.mark.gpu
+def test_a_model_that_the_gpu_has_no_room_for_waits_on_the_host(monkeypatch):
+    with host_with(2**40):
+        assert type(net(4).cuda()[0].weight) is nn.Parameter
+        monkeypatch.setattr(Budgets, "free", lambda *_: 16 * MIB)
+        model, before, state = net(4), torch.cuda.memory_allocated(), net(4).state_dict()
+        model.to("cuda").load_state_dict(state)
+        assert model[0].weight.is_cuda and torch.cuda.memory_allocated() == before
+        assert torch.equal(model[3].weight.cpu(), state["3.weight"])

@@ -389,6 +389,10 @@ def test_the_state_of_a_scheduler_holds_its_learning_rates():
     assert private.saved_learning_rates(scheduler.state_dict()) == [0.5]
 
 
+def test_a_module_has_no_parameter_table_until_it_is_initialised():
+    assert private.has_parameter_table(nn.Module()) and not private.has_parameter_table(object.__new__(nn.Module))
+
+
 def test_each_module_is_seen_once_it_is_converted(patcher):
     model, seen = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)), []
     private.after_converting(patcher, lambda module: seen.append((module, model[1].weight.dtype)))

@@ -17,8 +17,8 @@ from shardfit.spec.job import current_assignment
 def one_rank_at_a_time() -> Iterator[None]:
     """Let the ranks of each node run a block one after another, in no fixed order.
 
-    This is for loaders that cannot be made lazy, such as `torch.load`, timm and quantized models. Move the model to the
-    GPU inside the block, and the host holds one copy at a time:
+    This is for loaders that cannot be made lazy, such as `torch.load` and timm, where their weights are not to go
+    through files. Move the model to the GPU inside the block, and the host holds one copy at a time:
 
         with one_rank_at_a_time():
             model = timm.create_model(name, pretrained=True).to(accelerator.device)

@@ -3,9 +3,11 @@
 import functools
 import os
 
+import psutil
 import torch
 
 from shardfit.distributed.context import context
+from shardfit.distributed.node_lock import is_taking_turn
 from shardfit.machine.allocator import untouched_bytes
 from shardfit.machine.host import Host
 from shardfit.machine.usage import held_by
@@ -17,14 +19,17 @@ class HostShare:
     """A component of the context. This one measures the machine; a simulation provides its own.
 
     Ranks build their models before they meet, so each judges alone. A budget is divided evenly, since a rank that is
-    behind has yet to take its part. Without one, a rank has what it holds and its part of what is free.
+    behind has yet to take its part. Without one, a rank has what it holds and its part of what is free. Within
+    `one_rank_at_a_time()` it divides with nobody.
     """
 
     def measure(self) -> tuple[int, int]:
         """The share, and what the rank holds."""
-        held, ranks = held_by(os.getpid()), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        held, is_alone = held_by(os.getpid()), is_taking_turn()
+        ranks = 1 if is_alone else int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         if budget := context().get(OffloadSettings).host_memory:
-            return (budget - (held_by(self._launcher) if self._launcher else 0)) // ranks, held
+            others = [*self._launcher, *(self._other_ranks if is_alone else ())]
+            return (budget - sum(map(held_by, others))) // ranks, held
         return held + self._host.room()[0] // ranks, held
 
     def is_own(self, storage: torch.UntypedStorage) -> bool:
@@ -36,8 +41,13 @@ class HostShare:
         return untouched_bytes(storage.data_ptr(), storage.nbytes())
 
     @functools.cached_property
-    def _launcher(self) -> int | None:
-        return assignment.launcher_pid if (assignment := current_assignment()) else None
+    def _launcher(self) -> list[int]:
+        return [assignment.launcher_pid] if (assignment := current_assignment()) else []
+
+    @functools.cached_property
+    def _other_ranks(self) -> list[int]:
+        children = (child.pid for launcher in self._launcher for child in psutil.Process(launcher).children())
+        return [pid for pid in children if pid != os.getpid()]
 
     @functools.cached_property
     def _host(self) -> Host:

@@ -39,7 +39,7 @@ def watch_weights(patcher: Patcher) -> None:
     patcher.wrap(nn.Module, "to", _to)
     patcher.wrap(nn.Module, "cuda", _cuda)
     patcher.wrap(torch.serialization, "load", _load)
-    patcher.wrap(torch, "load", _load)
+    patcher.set(torch, "load", torch.serialization.load)  # one object, or it could not be pickled
     torch_private.replace_loaded_storages(patcher, _loaded)
 
 
@@ -77,7 +77,8 @@ def _after_change(module: nn.Module) -> None:
 def _set_state(original: Function, module: nn.Module, state: object) -> None:
     """`copy.deepcopy` calls this for each module, as soon as it has copied that one's weights."""
     original(module, state)
-    _after_change(module)
+    if torch_private.has_parameter_table(module):
+        _after_change(module)
 
 
 def _watch_data(patcher: Patcher) -> None:

@@ -97,8 +97,8 @@ def count_loaded_tensors(device: torch.device) -> None:
         return moved
 
     patcher = Patcher()
-    for module in (torch, torch.serialization):
-        patcher.wrap(module, "load", load)
+    patcher.wrap(torch.serialization, "load", load)
+    patcher.set(torch, "load", torch.serialization.load)
     torch_private.replace_loaded_storages(patcher, count)
     if device == GPU:
         torch.serialization.register_package(_BEFORE_TORCHS_OWN, lambda _: None, to_gpu)
@@ -108,7 +108,9 @@ def notes_on_files(ranks_per_node: int) -> list[str]:
     files = context().get(FileTensors)
     if not isinstance(files, SimulatedFiles) or not files.peak:
         return []
+    needed, free = files.peak * ranks_per_node, free_space(files.folder)
     return [
-        f"each node needs {format_size(files.peak * ranks_per_node)} on disk for tensors that its memory has no room "
-        f"for. Here {files.folder} has {format_size(free_space(files.folder))} free (--offload-dir)"
+        f"each node needs {format_size(needed)} on disk for tensors that its memory has no room for. Here "
+        f"{files.folder} has {format_size(free)} free{'' if needed <= free else ', so the job would fail'} "
+        "(--offload-dir)"
     ]

@@ -23,6 +23,11 @@ def own_buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def has_parameter_table(module: nn.Module) -> bool:
+    """A class that pickles only part of itself may restore it later."""
+    return "_parameters" in vars(module)
+
+
 def own_persistent_buffers(module: nn.Module) -> list[torch.Tensor]:
     skipped = module._non_persistent_buffers_set
     return [buffer for name, buffer in module._buffers.items() if buffer is not None and name not in skipped]
