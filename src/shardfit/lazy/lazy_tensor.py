@@ -205,7 +205,7 @@ class LazyTensor(torch.Tensor):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_dispatch__(cls, op: Operator, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Operator, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if (result := _without_reading(op, args, kwargs)) is not None:
             return result
@@ -273,7 +273,7 @@ class LazyTensor(torch.Tensor):
             return nn.Parameter(value, self.requires_grad)
         return value.detach().requires_grad_(self.requires_grad)
 
-    def untyped_storage(self) -> torch.UntypedStorage:  # type: ignore[override]
+    def untyped_storage(self) -> torch.UntypedStorage:
         return self.lazy_storage.keep_for_saving().untyped_storage()
 
     data_ptr = _on_value("data_ptr")

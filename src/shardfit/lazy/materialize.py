@@ -112,7 +112,7 @@ def _load_or_stream(module: nn.Module) -> bool:
 @torch.compiler.assume_constant_result
 def _load_to_run(module: nn.Module) -> bool:
     """The compiler calls this while it traces, with no break in the graph."""
-    return _load_or_stream(module)
+    return bool(_load_or_stream(module))
 
 
 class _LoadBeforeForward:

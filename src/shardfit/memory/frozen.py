@@ -115,7 +115,7 @@ class FrozenModels:
         unread = {name: weight for name, weight in module.named_parameters() if unread_source(weight)}
         if not any(type(weight) is LazyTensor for weight in unread.values()):
             return True
-        weights = list(unread.values())
+        weights: list[torch.Tensor] = list(unread.values())
         circumstances = bytes_of(weights), weights[0].device, len(lazy_parameters()), models
         if self._streamed.get(module) == circumstances:
             return False
