@@ -76,7 +76,7 @@ class BlockCost(NamedTuple):
 
 
 @dataclass
-class _Sample:
+class _SavedBytes:
     """Bytes, by how they grow."""
 
     linear: int = 0
@@ -92,7 +92,7 @@ class BlockKind:
 
     def __init__(self, block: nn.Module) -> None:
         self._matrices = [shape for part in block.modules() for shape in _matrices(part)]
-        self._samples: dict[tuple[BlockInputs, bool], _Sample] = {}
+        self._samples: dict[tuple[BlockInputs, bool], _SavedBytes] = {}
         self.writes_to_inputs = False  # so it cannot be run again on them
 
     @staticmethod
@@ -124,7 +124,7 @@ class BlockKind:
         return BlockCost(inputs.nbytes, saved, 0, largest, unseen=scores)
 
     def add(self, inputs: BlockInputs, tiled: bool, measurement: "Measurement") -> None:
-        sample = _Sample(cache=measurement.cached)
+        sample = _SavedBytes(cache=measurement.cached)
         for shape, size in measurement.saved:
             if len(shape) == 2 and tuple(sorted(shape)) in self._matrices and inputs.tokens not in shape:
                 sample.constant += size
@@ -193,7 +193,7 @@ def _distance(then: BlockInputs, now: BlockInputs) -> tuple[bool, bool, float]:
     return then != now, then.mode != now.mode, abs(math.log(now.elements / then.elements))
 
 
-def _scaled(sample: _Sample, then: BlockInputs, now: BlockInputs) -> BlockCost:
+def _scaled(sample: _SavedBytes, then: BlockInputs, now: BlockInputs) -> BlockCost:
     linear = now.nbytes / then.nbytes
     square = linear * now.length / then.length
     return BlockCost(
