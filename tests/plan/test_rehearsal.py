@@ -186,3 +186,24 @@ def test_a_model_that_the_script_builds_and_loads_is_counted_where_it_will_lie(s
     short, held = at_load("8GiB", 256)
     assert short.outcome.has_room and held < 4096
     assert any("needs 8,320 MiB on disk" in note for note in short.notes), short.notes
+
+
+@pytest.mark.parametrize(("rows", "place"), [(40, "device"), (400, "host"), (4000, "file")])
+def test_all_outputs_of_an_evaluation_count_where_they_would_be_kept(rows, place, model, script, tmp_path):
+    path = script("""
+        from transformers import Trainer, TrainingArguments
+        tokens = torch.ones(256, dtype=torch.long)
+        trainer = Trainer(
+            AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32),
+            TrainingArguments(sys.argv[2], per_device_eval_batch_size=2, report_to=[], disable_tqdm=True),
+            compute_metrics=lambda outcome: {"best": outcome.predictions.argmax(-1).max()},
+        )
+        trainer.evaluate([{"input_ids": tokens, "labels": tokens}] * int(sys.argv[3]))
+    """)
+    forecast, size = rehearsed(path, model, tmp_path, rows, gpus="2x6GiB", host_memory="32GiB"), rows * 256 * 8000 * 4
+    device, host = (
+        max(sum(p.values()) for p in each[0].usage.peaks.values()) for each in (forecast.devices, forecast.hosts)
+    )
+    assert forecast.fits
+    assert (device > 2 * size, host > 2 * size) == (place == "device", place != "file")
+    assert any("in a file" in note for note in forecast.notes) == (place == "file")

@@ -34,9 +34,9 @@ def test_the_plan_of_dpo_holds_what_trl_holds(model, tmp_path):
 
 
 def test_dpo_with_precomputed_references_and_offloaded_activations(model, tmp_path):
-    settings = "precompute_ref_log_probs=true activation_offloading=true gradient_checkpointing=false"
+    settings = "precompute_ref_log_probs=true activation_offloading=true"
     outcome = rehearsed(model, tmp_path, f"DPO 1024 {settings}", gpus="A10", layout="replicate").outcome
-    assert outcome.hosts[0].usage.peaks["forward"]["activations"] > 4 * 1024 * 8192 * 2
+    assert outcome.hosts[0].usage.peaks["forward"]["activations"] >= 4 * 1024 * 1024 * 4  # a block's input
 
 
 def test_grpo_is_traced_at_its_longest_completions_by_auto_too(model, tmp_path, capfd):

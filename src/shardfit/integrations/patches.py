@@ -108,6 +108,12 @@ TRAINER = Patch(
         _load_best_model _load_optimizer_and_scheduler""",
     ),
 )
+EVALUATION = Patch(
+    "Trainer's evaluation",
+    TRANSFORMERS,
+    "it keeps the outputs of all rows on every rank's device, and copies them with each batch",
+    ("transformers.Trainer.evaluation_loop", "transformers.trainer.EvalLoopContainer"),
+)
 TRL_LOADING = Patch(
     "TRL's model loading",
     Releases("trl", "1.0", "1.20"),

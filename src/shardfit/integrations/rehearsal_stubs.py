@@ -15,7 +15,7 @@ from shardfit.patching.import_hooks import after_import
 from shardfit.patching.patcher import Function, Patcher
 from shardfit.simulate import checkpoint_io
 from shardfit.simulate.fake_storage import GPU
-from shardfit.simulate.memory_tracker import HOST, tracker
+from shardfit.simulate.memory_tracker import DEVICE, HOST, tracker
 from shardfit.simulate.phases import STEPS, Phases
 from shardfit.spec.sizes import parse_size
 
@@ -31,6 +31,7 @@ class Enough(BaseException):
 class Stubs:
     def __init__(self, phases: Phases) -> None:
         self.has_saved = self.has_cut = self.had_workers = False
+        self.evaluation_notes: dict[str, str] = {}
         self._phases = phases
         self._steps: Counter[int] = Counter()
         phases.after_step, phases.before_pass = self._after_step, self._before_pass
@@ -41,6 +42,15 @@ class Stubs:
             after_import(module, functools.partial(_replace, patcher, owner, names, stub))
         after_import("accelerate", _copy_no_state_dicts)
         after_import("transformers.trainer", lambda module: patcher.wrap(module.Trainer, "train", _from_the_start))
+        after_import("transformers.trainer", functools.partial(self._follow_evaluations, patcher))
+
+    def _follow_evaluations(self, patcher: Patcher, trainer: ModuleType) -> None:
+        from transformers.trainer_pt_utils import EvalLoopContainer
+
+        from shardfit.integrations.transformers.evaluation import Evaluations
+
+        self.evaluation_notes = context().get(Evaluations).notes
+        patcher.wrap(EvalLoopContainer, "get_arrays", _with_the_batches_left_out)
 
     def _stubs(self) -> list[tuple[str, str, str, Function]]:
         def nothing(*args: object, **kwargs: object) -> None:
@@ -141,6 +151,16 @@ def _copy_no_state_dicts(accelerate: object) -> None:
     from shardfit.checkpoint.kept_state_dicts import KeptStateDicts  # which imports accelerate
 
     context().provide(KeptStateDicts, KeptStateDicts(makes_copies=False))
+
+
+def _with_the_batches_left_out(get_arrays: Function, kept: Any) -> object:
+    """For outputs that stay where Trainer keeps them. Those that have moved have taken their whole room already."""
+    tensors = [leaf for leaf in torch_private.leaves(kept.tensors) if isinstance(leaf, torch.Tensor)]
+    pools = DEVICE if any(tensor.device == GPU for tensor in tensors) else tracker().host_pools
+    more = getattr(kept, "device_bytes", 0) - sum(tensor.nbytes for tensor in tensors)
+    for size, where in ((more, pools), (getattr(kept, "host_bytes", 0), HOST)):
+        tracker().pass_through(max(0, size), where).kind = "logits"
+    return get_arrays(kept)
 
 
 def _from_the_start(

@@ -67,6 +67,8 @@ def _training_args(module: ModuleType) -> None:
 
 
 def _trainer(module: ModuleType) -> None:
-    from shardfit.integrations.transformers import trainer
+    from shardfit.integrations.transformers import evaluation, trainer
 
-    context().get(AppliedPatches).apply(patches.TRAINER, trainer.patch_trainer, module.Trainer)
+    applied = context().get(AppliedPatches)
+    applied.apply(patches.TRAINER, trainer.patch_trainer, module.Trainer)
+    applied.apply(patches.EVALUATION, evaluation.patch_evaluation, module)

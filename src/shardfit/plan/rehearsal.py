@@ -125,6 +125,7 @@ def _run(
         notes.append("the script ran no model, so this is only what it loads")
     if stubs.has_cut:
         notes.append("only the first batches were run. A longer one later needs more")
+    notes += stubs.evaluation_notes.values()
     if stubs.had_workers:
         notes.append("the data loader's worker processes are not counted")
     notes += notes_on_files(hardware.topology.ranks_per_node)

@@ -8,7 +8,6 @@ import torch
 from shardfit.patching.import_hooks import after_import
 from shardfit.patching.patcher import Patcher
 from shardfit.simulate.context import SimulatedContext
-from shardfit.simulate.fake_storage import CPU, block_of
 from shardfit.spec.errors import UntraceableError
 
 
@@ -16,10 +15,6 @@ def simulate_trl(simulation: SimulatedContext) -> None:
     patcher = Patcher()
     if simulation.architecture:
         after_import("trl.kernels.chunked_logprob", _imitate_triton)
-        after_import(
-            "trl.models.activation_offloading",
-            lambda module: patcher.set(module, "OffloadActivations", _OffloadedActivations),
-        )
     after_import("trl.trainer.dpo_trainer", _skip_precomputing)
     after_import("trl.generation.vllm_client", lambda module: patcher.set(module.VLLMClient, "__init__", _refuse_vllm))
     after_import(
@@ -59,17 +54,3 @@ def _refuse_vllm(*args: object, **kwargs: object) -> NoReturn:
     raise UntraceableError(
         "vLLM cannot be rehearsed. Rehearse with use_vllm=False, and leave vLLM its vllm_gpu_memory_utilization."
     )
-
-
-class _OffloadedActivations(torch.autograd.graph.saved_tensors_hooks):
-    """In place of TRL's `OffloadActivations`, which needs CUDA's streams."""
-
-    def __init__(self, **settings: object) -> None:
-        def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.device]:
-            block = block_of(tensor) if type(tensor) is torch.Tensor else None
-            return tensor.to(CPU) if block and block.kind != "weights" else tensor.detach(), tensor.device
-
-        super().__init__(pack, lambda packed: packed[0].to(packed[1]))
-
-    def update_model_params(self, model: object) -> None:
-        return None
