@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from shardfit.lazy.file_tensors import FileTensors
 from support.models import tiny_config
 from support.trainers import TOKENS, settings
 from transformers.trainer_pt_utils import EvalLoopContainer
@@ -16,6 +15,7 @@ from transformers.trainer_pt_utils import EvalLoopContainer
 from shardfit.distributed.context import context
 from shardfit.distributed.devices import is_host
 from shardfit.integrations.transformers import evaluation
+from shardfit.lazy.file_tensors import FileTensors
 from shardfit.memory import host_batches
 from shardfit.spec.errors import ShardfitError
 from shardfit.spec.parallel_plan import ParallelRequest
