@@ -305,6 +305,10 @@ def test_a_model_that_the_gpu_has_no_room_for_waits_on_the_host(monkeypatch):
         assert type(net(4).cuda()[0].weight) is nn.Parameter
         monkeypatch.setattr(Budgets, "free", lambda *_: 16 * MIB)
         model, before, state = net(4), torch.cuda.memory_allocated(), net(4).state_dict()
-        model.to("cuda").load_state_dict(state)
+        first, alias = model[0].weight.detach().clone(), model[0].weight.detach()
+        model.to("cuda")
+        alias.zero_()
+        assert torch.equal(model[0].weight.cpu(), first)
+        model.load_state_dict(state)
         assert model[0].weight.is_cuda and torch.cuda.memory_allocated() == before
         assert torch.equal(model[3].weight.cpu(), state["3.weight"])

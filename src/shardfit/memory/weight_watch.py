@@ -16,7 +16,7 @@ from shardfit import torch_private
 from shardfit.distributed.context import context
 from shardfit.distributed.devices import is_host
 from shardfit.lazy.materialize import make_weights_lazy
-from shardfit.lazy.own_weights import SMALLEST, STEP, OwnWeights, in_files, is_large_host_tensor
+from shardfit.lazy.own_weights import SMALLEST, STEP, OwnWeights, in_files, is_large_host_tensor, new_value
 from shardfit.machine.allocator import trim_heap
 from shardfit.memory.budgets import Budgets, request_from
 from shardfit.patching import torch_patches
@@ -121,6 +121,9 @@ def _before_moving(module: nn.Module, move: Function) -> None:
         return
     size = sum(weight.numel() for weight in weights) * moved.element_size()
     if is_in_files or not Budget(context().get(Budgets).free(request_from(), moved.device)).is_comfortable(size):
+        for weight in weights:
+            if weight.is_contiguous() and torch_private.storage_users(weight) > 1:  # a move parts it from its aliases
+                torch_private.set_data(weight, new_value(weight, weight.device).copy_(weight.detach()))
         make_weights_lazy(module)
 
 
