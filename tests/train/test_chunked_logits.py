@@ -2,15 +2,26 @@
 
 import copy
 import pickle
+import weakref
 
 import peft
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from accelerate.utils import DistributedDataParallelKwargs
 from support.models import VOCABULARY, tiny_config
 from support.twins import batches, same_as_ddp
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+)
 
 from shardfit.spec.parallel_plan import ParallelPlan
 from shardfit.train import chunked_logits
@@ -65,14 +76,124 @@ def test_a_family_has_the_losses_and_gradients_of_a_plain_run(family):
     torch.testing.assert_close(run(True), run(False), atol=2e-5, rtol=1e-4)
 
 
-def test_few_tokens_and_copies_of_the_model_get_ordinary_logits():
+def test_few_tokens_and_pickles_get_ordinary_logits_and_copies_lazy_ones():
     chunked_logits.apply(model := build(), ParallelPlan())
     many, pickled = torch.ones(2, 24, dtype=torch.long), pickle.dumps(model)
     assert isinstance(model(many).logits, LazyLogits)
     assert type(model(many[:, :16]).logits) is torch.Tensor
-    assert type((twin := copy.deepcopy(model))(many).logits) is torch.Tensor
-    assert twin.lm_head.forward.args == (twin.lm_head,)
     assert b"shardfit" not in pickled
+    twin, weight = copy.deepcopy(model), weakref.ref(model.lm_head.weight)
+    (replica := twin.lm_head._replicate_for_data_parallel()).weight, replica.bias = torch.zeros(VOCABULARY, 32), None
+    assert not replica(torch.ones(48, 32)).any()
+    torch.nn.init.zeros_(twin.lm_head.weight)
+    assert (logits := twin(many).logits).is_lazy
+    assert not logits.any()
+    del model
+    assert weight() is None
+
+
+class Tiny(nn.Module):
+    """A model that no library describes."""
+
+    def __init__(self, head=None):
+        super().__init__()
+        self.words, self.head = nn.Embedding(VOCABULARY, 16), head
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(16, VOCABULARY), nn.Linear(VOCABULARY, 16)) for _ in "12")
+
+    def hidden(self, tokens):
+        return self.blocks[1](self.blocks[0](self.words(tokens)))
+
+    def forward(self, tokens):
+        return self.head(self.hidden(tokens))
+
+
+class TiedByLinear(Tiny):
+    def forward(self, tokens):
+        return F.linear(self.words(tokens).tanh(), self.words.weight)
+
+
+class TiedByProduct(Tiny):
+    def forward(self, tokens):
+        return self.words(tokens).tanh() @ self.words.weight.T
+
+
+class NormalizedHead(nn.Linear):
+    def forward(self, hidden):
+        return hidden @ F.normalize(self.weight).T + self.bias
+
+
+def with_a_hook():
+    add_hook_to_module((model := build()).lm_head, AlignDevicesHook("cpu", io_same_device=True))
+    return model
+
+
+def bert():
+    return AutoModelForMaskedLM.from_config(tiny_config("bert"))
+
+
+def whisper():
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8, "decoder_start_token_id": 1}
+    return AutoModelForCausalLM.from_config(tiny_config("whisper", **sizes))
+
+
+HEADS = {
+    "found by its shape": lambda: Tiny(nn.Linear(16, VOCABULARY)),
+    "of its own class": lambda: Tiny(NormalizedHead(16, VOCABULARY)),
+    "tied by linear": TiedByLinear,
+    "tied by a product": TiedByProduct,
+    "with a hook": with_a_hook,
+    "bert": bert,
+    "whisper": whisper,
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_a_head_of_any_kind_is_chunked(name):
+    def run(is_chunked):
+        torch.manual_seed(0)
+        model, tokens = HEADS[name](), torch.randint(2, VOCABULARY, (3, 24))
+        assert not is_chunked or chunked_logits.apply(model, ParallelPlan()) == 1
+        logits = getattr(output := model(tokens), "logits", output)
+        (loss := own_loss(logits, tokens)).backward()
+        assert not is_chunked or logits.is_lazy
+        return loss, [weight.grad for weight in model.parameters()]
+
+    torch.testing.assert_close(run(True), run(False), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: nn.Sequential(nn.Linear(4, 64)), "Sequential has no output head"),
+        (lambda: AutoModelForSequenceClassification.from_config(tiny_config()), "has no output head"),
+        (lambda: build(vocab_size=20), "has only 20 outputs for 32 inputs"),
+    ],
+)
+def test_a_model_without_such_a_head_has_a_reason(make, reason):
+    assert chunked_logits.apply(model := make(), ParallelPlan()) == 0
+    assert reason in chunked_logits.why_not(model)
+
+
+def test_a_checkpoint_is_recomputed_as_it_first_ran():
+    model, answers = HEADS["found by its shape"](), iter([True, False])
+    chunked_logits.apply(model, ParallelPlan(), lambda head, input: next(answers))
+    tokens = torch.randint(VOCABULARY, (3, 24))
+    checkpoint(lambda: own_loss(model(tokens), tokens), use_reentrant=False).backward()
+    assert type(model(tokens)) is torch.Tensor
+
+
+def test_one_graph_and_transforms_get_whole_logits(capsys):
+    twin, tokens = copy.deepcopy(model := HEADS["found by its shape"]()), torch.randint(VOCABULARY, (3, 24))
+    chunked_logits.apply(model, ParallelPlan())
+
+    def run(model):
+        def loss(weights):
+            return own_loss(torch.func.functional_call(model, weights, tokens), tokens)
+
+        return torch.compile(model, backend="eager", fullgraph=True)(tokens), torch.func.grad(loss)(model.state_dict())
+
+    torch.testing.assert_close(run(model), run(twin))
+    assert "not chunked under torch.compile(fullgraph=True)" in capsys.readouterr().err
 
 
 def test_a_compiled_model_stays_chunked():
@@ -143,7 +264,7 @@ def test_training_is_as_under_ddp(layout, model, loss):
 def test_with_recomputation_and_with_unused_parameters(layout):
     same_as_ddp(training(with_lora_on_the_head, LOSSES["both"]), layout, 1e-4, {**CHUNKED, "recompute": "all"})
     handlers = [DistributedDataParallelKwargs(find_unused_parameters=True)]  # DDP then copies its outputs
-    same_as_ddp(training(build, LOSSES["both"], layout != "replicate"), layout, 1e-4, CHUNKED, kwargs_handlers=handlers)
+    same_as_ddp(training(build, LOSSES["both"]), layout, 1e-4, CHUNKED, kwargs_handlers=handlers)
 
 
 @pytest.mark.on_ranks(2)
@@ -163,7 +284,7 @@ def test_a_model_that_writes_to_its_logits_passes_ddps_copy_of_the_outputs():
         return model
 
     handlers = [DistributedDataParallelKwargs(find_unused_parameters=True)]
-    same_as_ddp(training(make, LOSSES["the script's"], False), "replicate", 1e-4, CHUNKED, kwargs_handlers=handlers)
+    same_as_ddp(training(make, LOSSES["the script's"]), "replicate", 1e-4, CHUNKED, kwargs_handlers=handlers)
 
 
 @pytest.mark.on_ranks(2)

@@ -1,8 +1,10 @@
 """Lazy logits beside ordinary ones, in one process: every use gives the same values and gradients, or is refused."""
 
 import copy
+import functools
 import gc
 import io
+import operator
 import weakref
 
 import pytest
@@ -31,6 +33,7 @@ class Given:
         self.labels = self.words.masked_fill(~self.mask, -100)
         self.class_weights = torch.rand(WORDS, dtype=dtype)
         self.dense = torch.randn(BATCH, LENGTH, WORDS, dtype=dtype)
+        self.pairs = torch.randint(WORDS, (BATCH, LENGTH, 2))
         self._linear = linear
 
     def logits(self):
@@ -79,6 +82,28 @@ def without_gradient(use):
     return lambda x, g: torch.no_grad()(use)(x, g)
 
 
+def written(write):
+    def use(x, g):
+        before, part, detached = flat_loss(x * 2, g), x[:, 1:, 1::2], x.detach()
+        write(x)
+        return before, flat_loss(x, g), part.logsumexp(-1), detached.sum(-1)
+
+    return use
+
+
+def smoothed_by_scatter(x, g):
+    x = x.view(-1, WORDS)
+    targets = torch.zeros_like(x).fill_(0.001).scatter_(1, g.words.view(-1, 1), 0.9)
+    targets[:, 0] = 0
+    return F.kl_div(x.log_softmax(-1), targets.masked_fill_(~g.mask.view(-1, 1), 0), reduction="sum")
+
+
+def smoothed_by_assignment(x, g):
+    targets = torch.full_like(x := x.flatten(0, 1), 0.001)
+    targets[torch.arange(len(x)), g.words.flatten()] = 0.9
+    return F.cross_entropy(x, targets)
+
+
 CHUNKED = {
     "mean": flat_loss,
     "sum": lambda x, g: flat_loss(x, g, reduction="sum") / 7,
@@ -118,18 +143,69 @@ CHUNKED = {
     "accuracy": lambda x, g: x.data.argmax(dim=-1) == g.labels,
     "checks": without_gradient(lambda x, g: (x.isnan().any(), x.abs().max(), x[:, 1:].min(), x.new_zeros(2))),
     "about it": lambda x, g: torch.tensor([*x.shape, *x[:, 1:].stride(), x.numel(), len(x), x.requires_grad]),
+    "a few words": lambda x, g: (x[:, -1, [3, 5]], x[..., torch.tensor([[7, -1]])], x[0, :, g.class_weights < 0.1]),
+    "one word": lambda x, g: (x[:, :, 4] - x[..., 5].float(), x[g.mask, 5], x[..., 2:3][:, 1].flatten().exp()),
+    "words of each token": lambda x, g: x[torch.arange(BATCH)[:, None, None], torch.arange(LENGTH)[:, None], g.pairs],
+    "listed tokens": lambda x, g: (
+        x[[0, 1]].sum(-1),
+        x[:, range(2, 9), 4:].amax(-1),
+        x[None, ..., g.mask[0], :].sum(3),
+    ),
+    "the last row": lambda x, g: (x[0, -3:] @ g.other_weight, torch.tensor(x[0, 0].tolist()), x[:, -1].cumsum(0)),
+    "selected": lambda x, g: (x.index_select(1, g.pairs[0, 0] % 5).sum(-1), x.index_select(-1, g.words[0]).sum(1)),
+    "rearranged": lambda x, g: (x.flip(0, 1).roll(1, 1).repeat_interleave(2, dim=0) * g.scale).logsumexp(-1),
+    "gathered tokens": lambda x, g: x.gather(1, (g.words[:, :20, None] % LENGTH).expand(-1, -1, WORDS)).logsumexp(2),
+    "a shorter index": lambda x, g: x.log_softmax(-1).gather(-1, g.words[:, 1:, None]),
+    "entries of capped logits": lambda x, g: (x[:, 1:] / 3 + g.teacher()[:, 1:]).tanh().gather(-1, g.pairs[:, 1:]),
+    "the target's rank": lambda x, g: (x > x.gather(-1, g.words[..., None])).sum(-1),
+    "class 0 is ignored": lambda x, g: F.nll_loss(x.log_softmax(-1).transpose(1, 2), g.words % 3, ignore_index=0),
+    "weighted": lambda x, g: flat_loss(x.tanh(), g, weight=g.class_weights),
+    "distances": lambda x, g: [
+        loss(x, g.teacher(), reduction=reduction).sum()
+        for loss in (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
+        for reduction in ("none", "sum", "mean")
+    ],
+    "a mean divergence": lambda x, g: F.kl_div(x.log_softmax(-1), g.teacher().softmax(-1)),
+    "binary": lambda x, g: F.binary_cross_entropy_with_logits(x, g.dense.sigmoid(), pos_weight=g.class_weights),
+    "cosine": lambda x, g: (F.cosine_similarity(x, g.teacher(), dim=-1), F.normalize(x, dim=-1).amax(-1)),
+    "standardized": lambda x, g: flat_loss(
+        (x - x.mean(-1, True)) / x.std(-1, keepdim=True) + F.layer_norm(x, [WORDS]), g
+    ),
+    "smoothed by scatter": smoothed_by_scatter,
+    "smoothed by assignment": smoothed_by_assignment,
+    "smoothed by one_hot": lambda x, g: ((F.one_hot(g.words, WORDS) * 0.9 + 0.001) * x.log_softmax(-1)).sum(-1),
+    "focal": lambda x, g: ((1 - x.softmax(-1)) ** 2 * x.log_softmax(-1)).gather(-1, g.words[..., None]),
+    "focal, classes first": lambda x, g: (x.mT.log_softmax(1) * g.mask[:, None] * x.mT.softmax(1)).sum(1),
+    "top-k distillation": lambda x, g: (
+        (t := g.teacher().topk(5)).values.softmax(-1) * x.log_softmax(-1).gather(-1, t[1])
+    ),
+    "sorted": lambda x, g: (
+        (x.sort(descending=True).values.softmax(-1).cumsum(-1) - g.teacher().sort()[0]).abs().sum(-1)
+    ),
+    "an expanded mask": lambda x, g: (x.softmax(-1) * g.mask[..., None].expand_as(x) * x).sum((1, 2)),
+    "masked_select": lambda x, g: x.masked_select(g.mask[..., None].expand_as(x)).view(-1, WORDS).logsumexp(-1),
+    "flat": lambda x, g: (x[g.mask[..., None].expand(x.shape)].mean(), x[:, 1:].reshape(-1).view(-1, WORDS).amax(1)),
+    "a wider vocabulary": lambda x, g: F.pad(x, (0, 3)).logsumexp(-1),
+    "an ensemble": lambda x, g: torch.stack([x, g.teacher(), x * x]).mean(0).logsumexp(-1),
+    "joined": lambda x, g: (torch.cat([x, g.teacher()[:, 3:]], 1).logsumexp(-1), torch.stack([x, -x], 1).amax(-1)),
+    "a distribution": lambda x, g: ((d := torch.distributions.Categorical(logits=x)).entropy(), d.log_prob(g.words)),
+    "statistics": lambda x, g: (x.max(), x.clamp(min=0).min(), x.std(), x.var(), x.norm(), x.logsumexp((0, 2))),
+    "written": written(lambda x: x.div_(3)),
+    "written by operators": written(
+        lambda x: operator.isub(operator.itruediv(operator.iadd(x, 1), 2), x.mean(-1, True))
+    ),
+    "written through a view": written(lambda x: x[:, 2:].transpose(0, 1).mul_(3)),
+    "written through a reshape": written(lambda x: x.view(-1, WORDS).clamp_(max=2).tanh_()),
+    "some words written": written(lambda x: x.__setitem__(where := (0, ..., slice(1, 50, 3)), x[where].mul_(2))),
+    "an item set": written(lambda x: x.__setitem__((..., 0), -9.0)),
+    "words banned": written(lambda x: x.__setitem__((slice(1, None), slice(None), [3, 4]), -9.0)),
+    "small ones banned": written(lambda x: x.__setitem__(x < 0, -9.0)),
+    "tokens replaced": lambda x, g: (x.__setitem__(g.mask, 0), x.__setitem__(1, g.teacher()[0]), x.logsumexp(-1))[2],
+    "a bias added in place": lambda x, g: flat_loss(x.detach().clone().add_(g.bias), g),
+    "a teacher written": lambda x, g: (t := g.teacher().detach().clone(), v := t[1:], t.div_(2), v.logsumexp(-1))[3],
     "in a checkpoint": lambda x, g: checkpoint(lambda: flat_loss(g.teacher(), g), use_reentrant=False),
     "in a reentrant one": lambda x, g: checkpoint(lambda _: flat_loss(g.teacher(), g), g.scale, use_reentrant=True),
 }
-
-
-def written(write):
-    def use(x, g):
-        before, part = flat_loss(x * 2, g), x[:, 1:]
-        write(x)
-        return before, flat_loss(x, g), part.logsumexp(-1)
-
-    return use
 
 
 def hooked(x, g):
@@ -154,11 +230,20 @@ WHOLE = {
     "joined": lambda x, g: torch.cat([x, g.teacher()]).std(),
     "one word": lambda x, g: (x[:, :, 4], x[g.mask, 5], x[[0, 1]]),
     "a copy of a transpose": lambda x, g: (x.transpose(1, 2) * 2).view(BATCH, WORDS, LENGTH).cumsum(1),
-    "written": written(lambda x: x.div_(3)),
-    "written through a view": written(lambda x: x[:, 2:].transpose(0, 1).mul_(3)),
     "written through data": written(lambda x: x.data[..., 1:].add_(1)),
     "written without gradient": written(torch.no_grad()(lambda x: x[1:].sub_(x[1:].amax(-1, keepdim=True) / 2).abs_())),
-    "an item set": written(lambda x: x.__setitem__((..., 0), -9.0)),
+    "one word written": written(lambda x: x[..., 3].sub_(1)),
+    "a row written": written(lambda x: torch.nn.init.eye_(x[0].detach()[:2])),
+    "each row written": written(lambda x: [x[:, token].mul_(token) for token in range(LENGTH)]),
+    "written, then whole": written(lambda x: (x[1:].div_(2), x[0].add_(x[1]), x.cumsum(0), x.mul_(2))),
+    "written, then a hook": lambda x, g: hooked(x.div_(2), g),
+    "written, then copied": lambda x, g: torch.tensor(x.div_(2)[1:]),
+    "extended without end": lambda x, g: functools.reduce(lambda y, _: y * 1.001, range(400), x).sum(-1),
+    "in a transform": lambda x, g: (
+        torch.func.grad(lambda scale: flat_loss(x * scale, g))(g.scale),
+        torch.vmap(F.cross_entropy)(g.teacher(), g.words),
+        torch.func.grad(flat_loss)(g.teacher()[:], g),
+    ),
     "a custom function": lambda x, g: Square.apply(x[:, 1:]).sum(-1),
     "a function that returns it": lambda x, g: flat_loss(Reverse.apply(x, False), g),
     "a function that clones it": lambda x, g: flat_loss(Reverse.apply(x, True), g),
@@ -215,14 +300,63 @@ class Largest(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", CHUNKED)
-def test_a_use_by_rows_needs_one_chunk_at_a_time(name):
+@pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
+def test_a_use_by_rows_needs_one_chunk_at_a_time(name, capsys):
     with Largest() as largest:
         actual = outcome(CHUNKED[name], project)
     assert_same(actual, outcome(CHUNKED[name], F.linear))
     assert largest.rows <= 16 < BATCH * LENGTH
+    assert not capsys.readouterr().err
+
+
+def trls(x, g):
+    """GRPO's and ORPO's log-probabilities, row by row in 16 bits, SFT's entropy, and GKD's divergences."""
+    utils, gkd = pytest.importorskip("trl.trainer.utils"), pytest.importorskip("trl.experimental.gkd")
+    divergences = [
+        gkd.GKDTrainer.generalized_jsd_loss(x[:, :-1], g.teacher().detach()[:, :-1], g.labels[:, 1:], beta, 2.0)
+        for beta in (0, 0.3, 1)
+    ]
+    picked = utils.selective_log_softmax_and_entropy(x, g.words, temperature=0.7, row_mask=g.mask)
+    return *divergences, *picked, utils.selective_log_softmax(x.detach().bfloat16(), g.words)
+
+
+def transformers_(x, g):
+    from transformers.loss import loss_utils
+    from transformers.trainer_pt_utils import LabelSmoother
+
+    losses = [loss(x, g.labels, WORDS) for loss in (loss_utils.ForCausalLMLoss, loss_utils.ForMaskedLMLoss)]
+    return *losses, LabelSmoother()({"logits": x}, g.labels, shift_labels=True)
+
+
+@pytest.mark.parametrize("use", [trls, transformers_])
+def test_the_losses_of_libraries_are_chunked(use, capsys):
+    assert_same(outcome(use, project), outcome(use, F.linear), 1e-5)
+    assert "whole logits" not in capsys.readouterr().err
+
+
+def test_many_uses_add_to_one_float32_gradient():
+    def use(x, g):
+        return [F.cross_entropy(x[:, token].float(), g.words[:, token]) for token in range(LENGTH) for _ in range(9)]
+
+    def error(linear):
+        given = Given(linear, torch.bfloat16)
+        sum(use(given.logits(), given)).backward()
+        return (given.weight.grad - exact.weight.grad).norm()
+
+    exact = Given(F.linear, torch.bfloat16)
+    sum(use(F.linear(exact.hidden.tanh().double(), exact.weight.double(), exact.bias.double()), exact)).backward()
+    assert error(project) < 1.2 * error(F.linear)
+
+
+def test_a_gradient_that_was_not_asked_for_is_not_kept():
+    def use(x, g):
+        return torch.autograd.grad(loss := flat_loss(x, g), g.hidden, retain_graph=True), loss
+
+    assert_same(outcome(use, project), outcome(use, F.linear))
 
 
 @pytest.mark.parametrize("name", WHOLE)
+@pytest.mark.filterwarnings("ignore:To copy construct")
 def test_any_other_use_gets_the_whole_tensor(name):
     assert_same(outcome(WHOLE[name], project), outcome(WHOLE[name], F.linear))
 
@@ -280,7 +414,7 @@ def test_logits_keep_their_values_when_the_weight_is_stepped(mode):
 def test_many_tokens_get_larger_chunks_and_not_more():
     logits = project(torch.ones(100_000, 2), torch.ones(5, 2), None)
     sizes = [len(rows) for _, rows in logits.matrix.chunks()]
-    assert (len(sizes), sum(sizes)) == (128, 100_000)
+    assert (len(sizes), sum(sizes)) == (511, 100_000)
 
 
 def test_a_few_rows_that_are_kept_hold_no_weight():
@@ -310,7 +444,7 @@ def test_a_loss_that_is_kept_holds_no_weight_after_its_backward_pass():
         (lambda x, g: (flat_loss(x, g), x.retain_grad()), "asks for the gradient of logits"),
         (lambda x, g: torch.autograd.grad(flat_loss(x, g), x), "asks for the gradient of logits"),
         (lambda x, g: (v := x[:, 1:], v.transpose(1, 2), v.retain_grad()), "asks for the gradient of logits"),
-        (lambda x, g: (x.div_(2), torch.tensor(x)), "to code such as TorchScript"),
+        (lambda x, g: (x.cumsum_(0), torch.tensor(x)), "to code such as TorchScript"),
         (lambda x, g: (x[:, 1:], setattr(x, "data", g.dense)), "from which a view was taken"),
         (lambda x, g: (y := x + g.dense, g.dense.zero_(), y.sum(-1)), "changed in place"),
     ],

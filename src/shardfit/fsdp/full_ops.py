@@ -84,6 +84,7 @@ class _Operand:
             if full.requires_grad and not shard.requires_grad:
                 shard.cut_from_graph = script_line()
         leaves = [leaf for leaf in torch_private.leaves(result) if isinstance(leaf, torch.Tensor)]
+        leaves = [leaf for leaf in leaves if not hasattr(type(leaf), "pass_to")]  # lazy logits have no memory yet
         if (is_written or _is_in_place(name)) and any(leaf is full for leaf in leaves):
             result = torch_private.map_only(torch.Tensor, lambda leaf: shard if leaf is full else leaf, result)
             leaves = [leaf for leaf in leaves if leaf is not full]
@@ -94,8 +95,13 @@ class _Operand:
 
 def apply_function(function: type, apply: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """An autograd function gets full tensors, as an operator does. It may hand them to any kernel."""
-    if any(hasattr(type(value), "as_argument_of") for value in args):  # such as lazy logits
-        args = [value.as_argument_of(function) if hasattr(type(value), "as_argument_of") else value for value in args]
+    for value in args:
+        if hasattr(type(value), "pass_to"):  # such as lazy logits
+            return type(value).pass_to(function, lambda given: _apply(function, apply, given, kwargs), args)
+    return _apply(function, apply, args, kwargs)
+
+
+def _apply(function: type, apply: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     for value in (*args, *kwargs.values()):
         if hasattr(type(value), "is_alias") or hasattr(type(value), "stands_for_shard"):
             break

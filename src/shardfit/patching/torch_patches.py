@@ -40,6 +40,18 @@ INNER_CHECKPOINTS = Patch(
     "for one call of a block: its own checkpoints must offload their inputs, and be recomputed as they first ran",
     members("torch.utils.checkpoint", "_checkpoint_without_reentrant_generator CheckpointFunction.forward"),
 )
+ONE_HOT = Patch(
+    "one_hot",
+    TORCH,
+    "targets for chunked logits would be as large as the whole logits, and no logits are among its arguments",
+    ("torch.nn.functional.one_hot",),
+)
+REPLICAS = Patch(
+    "replicas of a chunked head",
+    TORCH,
+    "DataParallel copies a layer's attributes, and a chunked head's `forward` is bound to the original",
+    ("torch.nn.Module._replicate_for_data_parallel",),
+)
 DATA_PARALLEL = Patch(
     "DataParallel.replicate",
     TORCH,

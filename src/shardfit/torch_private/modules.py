@@ -113,6 +113,24 @@ def keep_call_in_graphs(module: nn.Module) -> None:
     module.register_forward_pre_hook({}.get)  # it returns the arguments, and a pickle of it names nothing of ours
 
 
+def after_replicating(patcher: Patcher, adjust: Callable[[nn.Module], None]) -> None:
+    """Have `adjust` called on each shallow copy of a module that DataParallel makes."""
+
+    def replicate(original: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
+        adjust(replica := original(module))
+        return replica
+
+    patcher.wrap(nn.Module, "_replicate_for_data_parallel", replicate)
+
+
+def forbids_graph_breaks() -> bool:
+    """For a function that `torch.compile` runs while it traces: whether it was given `fullgraph=True`."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return bool(tracer.one_graph or tracer.error_on_graph_break)
+
+
 def saved_learning_rates(scheduler_state: dict[str, Any]) -> list[float] | None:
     """What `get_last_lr()` gave when a scheduler's state dict was made."""
     return scheduler_state.get("_last_lr")

@@ -134,6 +134,16 @@ def saved_tensor_hook() -> object:
     return hooks[0] if hooks else None
 
 
+def in_checkpoint() -> bool:
+    """In either run of a function under torch's non-reentrant checkpointing."""
+    return getattr(saved_tensor_hook(), "__module__", None) == "torch.utils.checkpoint"
+
+
+def is_ddps_sink(function: type) -> bool:
+    """The autograd function through which DDP passes a model's outputs. It returns a copy of each, in their order."""
+    return function is torch.nn.parallel.distributed._DDPSink
+
+
 def become(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     """Turn a tensor into another in place, keeping its attributes. Fails if a graph or a view refers to it."""
     if tensor._use_count() > 1:  # type: ignore[attr-defined]
@@ -181,6 +191,11 @@ def write_count(tensor: torch.Tensor) -> int:
 def has_storage(tensor: torch.Tensor) -> bool:
     """Not a sparse tensor, or one inside a transform of `torch.func`."""
     return torch._C._has_storage(tensor)
+
+
+def in_transform() -> bool:
+    """Inside one of `torch.func`, or where forward-mode gradients are taken."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def outside_transforms() -> AbstractContextManager[object]:

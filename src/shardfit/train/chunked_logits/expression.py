@@ -5,8 +5,8 @@ does any operator's.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,27 +14,39 @@ from torch import Tensor
 
 from shardfit import torch_private
 
-_LEAST_ROWS = 16  # of a chunk
-_MOST_CHUNKS = 128  # more would save little memory, and each costs time, in a trace too
 _PARTS = 8  # in which a 16-bit gradient is added to its float32 sum, so that it never takes a weight's memory
 
 
 class Expression:
+    depth = 0
+    is_scratch = False  # its value is new memory that no backward pass reads, so its only user may overwrite it
+    is_pointwise = False  # each entry follows from the same entry of the logits, so some columns can be computed alone
+
     def compute(self, chunk: "Evaluation", rows: Tensor) -> Any:
         raise NotImplementedError
 
+    def before_log_softmax(self) -> "Expression | None":
+        """The expression of which this one is the log-softmax, if it is one."""
+        return None
 
-Values = Mapping[Expression, Tensor]
+
+Values = Mapping["Leaf", Tensor]
 
 
-class Shared(Expression):
+class Leaf(Expression):
+    def __init__(self, is_pointwise: bool = False) -> None:
+        self.is_pointwise = is_pointwise
+        self.gradient_sum: GradientSum | None = None
+
+
+class Shared(Leaf):
     """A tensor that is the same for every row."""
 
     def compute(self, chunk: "Evaluation", rows: Tensor) -> Tensor:
         return chunk.tracked(chunk.values[self], lambda gradient: chunk.sum_for(self).add_(gradient))
 
 
-class PerRow(Expression):
+class PerRow(Leaf):
     """A tensor with an entry for each row."""
 
     def compute(self, chunk: "Evaluation", rows: Tensor) -> Tensor:
@@ -42,29 +54,103 @@ class PerRow(Expression):
         return chunk.tracked(value, lambda gradient: chunk.sum_for(self).index_add_(0, rows, gradient))
 
 
-@dataclass(eq=False)
-class Selection(Expression):
+class Dependency(Leaf):
+    """An empty tensor that is never read. Through it, a backward pass visits a lazy tensor's node, and its hooks."""
+
+
+class GradientSum:
+    """One sum for all uses of a head's input or weight in a backward pass, where autograd would take one from each."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._queue, self._by_pass = _queue_of(device), dict[int, Tensor]()
+
+    def accepts(self, device: torch.device) -> bool:
+        """Only autograd orders the work of different streams."""
+        return _queue_of(device) == self._queue
+
+    def take(self) -> Tensor | None:
+        return self._by_pass.pop(torch_private.backward_pass_id(), None)
+
+    def add(self, gradient: Tensor) -> None:
+        earlier, key = self.take(), torch_private.backward_pass_id()
+        self._by_pass[key] = gradient if earlier is None else earlier.add_(gradient)
+        torch_private.call_after_backward(functools.partial(self._drop, key))  # if the pass does not want it
+
+    def _drop(self, key: int) -> None:
+        self._by_pass.pop(key, None)
+
+
+def _queue_of(device: torch.device) -> object:
+    return torch.cuda.current_stream(device) if device.type == "cuda" else device
+
+
+class _SameEntries(Expression):
+    def __init__(self, source: Expression) -> None:
+        self.source, self.depth = source, source.depth + 1
+        self.is_scratch, self.is_pointwise = source.is_scratch, source.is_pointwise
+
+
+class Selection(_SameEntries):
     """The rows of another expression, in another order or only some of them."""
 
-    source: Expression
-    positions: PerRow
+    def __init__(self, source: Expression, positions: PerRow) -> None:
+        super().__init__(source)
+        self.positions = positions
 
     def compute(self, chunk: "Evaluation", rows: Tensor) -> Any:
         return chunk.value_of(self.source, chunk.value_of(self.positions, rows))
 
+    def before_log_softmax(self) -> Expression | None:
+        return (inner := self.source.before_log_softmax()) and Selection(inner, self.positions)
 
-@dataclass(eq=False)
+
+class Detached(_SameEntries):
+    def compute(self, chunk: "Evaluation", rows: Tensor) -> Any:
+        return chunk.value_of(self.source, rows).detach()
+
+    def before_log_softmax(self) -> Expression | None:
+        return (inner := self.source.before_log_softmax()) and Detached(inner)
+
+
+class Concatenation(Expression):
+    """The rows of several expressions, one after the other."""
+
+    def __init__(self, parts: Sequence[Expression], lengths: Sequence[int]) -> None:
+        self.parts, self.lengths, self.depth = parts, lengths, max(part.depth for part in parts) + 1
+
+    def compute(self, chunk: "Evaluation", rows: Tensor) -> Tensor:
+        places, values, start = [], [], 0
+        for part, length in zip(self.parts, self.lengths, strict=True):
+            place = ((rows >= start) & (rows < start + length)).nonzero().squeeze(1)
+            if len(place) or not len(rows):
+                places.append(place)
+                values.append(chunk.value_of(part, rows[place] - start))
+            start += length
+        return values[0] if len(values) == 1 else torch.cat(values).index_select(0, torch.cat(places).argsort())
+
+
+class Constant(Expression):
+    def __init__(self, value: Shared, width: int) -> None:
+        self.value, self.width = value, width
+
+    def compute(self, chunk: "Evaluation", rows: Tensor) -> Tensor:
+        return chunk.values[self.value].repeat(len(rows), self.width)
+
+
 class Projection(Expression):
     """A linear layer. Its weight's gradient is summed in place, where autograd would make one for each chunk."""
 
-    input: PerRow
-    weight: Shared
-    bias: Shared | None
+    is_scratch = is_pointwise = True
+
+    def __init__(self, has_bias: bool) -> None:
+        self.input, self.weight, self.bias = PerRow(), Shared(), Shared() if has_bias else None
 
     def compute(self, chunk: "Evaluation", rows: Tensor) -> Tensor:
         input, weight = chunk.value_of(self.input, rows), chunk.values[self.weight]
         bias = chunk.value_of(self.bias, rows) if self.bias else None
-        with torch.autocast(input.device.type, enabled=False):
+        with autocast_as(input.device.type, None):
+            if chunk.columns is not None:
+                return self._entries(chunk, chunk.columns, input, bias)
             if chunk.sums is None or not weight.requires_grad:
                 return torch.nn.functional.linear(input, weight, bias)
             output = torch.nn.functional.linear(input, weight.detach(), bias)
@@ -79,31 +165,69 @@ class Projection(Expression):
         chunk.consumers.append((output if output.requires_grad else output.requires_grad_(), add))
         return output
 
+    def _entries(self, chunk: "Evaluation", columns: Tensor, input: Tensor, bias: Tensor | None) -> Tensor:
+        def add(gradient: Tensor) -> None:
+            total = chunk.sum_for(self.weight)
+            total.index_put_((columns,), gradient.to(total.dtype), accumulate=True)
+
+        weights = chunk.tracked(chunk.values[self.weight][columns], add)
+        output = torch.bmm(weights, input.unsqueeze(2)).squeeze(2)
+        if bias is None:
+            return output
+        wide = torch.promote_types(bias.dtype, torch.float32)  # in which the gradients of equal columns are summed
+        return (output + bias.to(wide)[columns]).to(output.dtype)
+
 
 class Call(Expression):
     """A torch function that treats each row on its own. It runs under the modes that were on when it was written."""
 
     def __init__(self, func: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object], device: str):
-        self._func, self._arguments, self._has_grad = func, (tuple(args), dict(kwargs)), torch.is_grad_enabled()
-        self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        self._func, self._args, self._kwargs = func, tuple(args), dict(kwargs)
+        self._device, self._autocast, self._has_grad = device, _autocast_dtype(device), torch.is_grad_enabled()
+        self.sources = [value for value in (*args, *kwargs.values()) if isinstance(value, Expression)]
+        self.depth = max((source.depth for source in self.sources), default=0) + 1
 
     def compute(self, chunk: "Evaluation", rows: Tensor) -> Any:
-        args, kwargs = torch_private.map_only(Expression, lambda node: chunk.value_of(node, rows), self._arguments)
-        with (
-            torch.autocast(*self._autocast, cache_enabled=False),
-            torch.set_grad_enabled(self._has_grad and chunk.has_grad),
-        ):
+        values = {id(source): chunk.value_of(source, rows) for source in self.sources}
+        args = [values.get(id(value), value) for value in self._args]
+        kwargs = {name: values.get(id(value), value) for name, value in self._kwargs.items()}
+        with autocast_as(self._device, self._autocast), torch.set_grad_enabled(self._has_grad and chunk.has_grad):
             return self._func(*args, **kwargs)
+
+
+class LogSoftmax(Expression):
+    def __init__(self, source: Expression) -> None:
+        self.source, self.depth = source, source.depth + 1
+
+    def compute(self, chunk: "Evaluation", rows: Tensor) -> Tensor:
+        value: Tensor = chunk.value_of(self.source, rows)
+        with autocast_as(value.device.type, None):
+            return value.log_softmax(-1)
+
+    def before_log_softmax(self) -> Expression:
+        return self.source
+
+
+def _autocast_dtype(device: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def autocast_as(device: str, dtype: torch.dtype | None) -> contextlib.AbstractContextManager[object]:
+    """Without a type, it is off."""
+    if dtype is None and not torch.is_autocast_enabled(device):
+        return contextlib.nullcontext()
+    return torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
 class Evaluation:
     """One evaluation of an expression, in which no node is computed twice for the same rows."""
 
-    def __init__(self, values: Values, sums: dict[Expression, Tensor] | None = None) -> None:
+    def __init__(self, values: Values, sums: dict[Leaf, Tensor] | None = None) -> None:
         """With `sums`, the graph ends at the leaves, and `add_gradients` adds their gradients there."""
         self.values, self.sums, self.has_grad = values, sums, torch.is_grad_enabled()
         self.consumers: list[tuple[Tensor, Callable[[Tensor], object]]] = []
-        self._known: dict[tuple[Expression, int], Any] = {}
+        self.columns: Tensor | None = None  # for each row, the only ones that a pointwise expression is to compute
+        self._known: dict[tuple[Expression, int], tuple[Any, Tensor]] = {}
 
     def evaluate(self, node: Expression, rows: Tensor) -> tuple[Tensor, ...]:
         try:
@@ -114,15 +238,15 @@ class Evaluation:
 
     def value_of(self, node: Expression, rows: Tensor) -> Any:
         if (key := (node, id(rows))) not in self._known:
-            self._known[key] = node.compute(self, rows)
-        return self._known[key]
+            self._known[key] = node.compute(self, rows), rows  # which keeps the id from being used again
+        return self._known[key][0]
 
     def tracked(self, value: Tensor, consume: Callable[[Tensor], object]) -> Tensor:
         if self.sums is not None and value.requires_grad:
             self.consumers.append((value := value.detach().requires_grad_(), consume))
         return value
 
-    def sum_for(self, leaf: Expression) -> Tensor:
+    def sum_for(self, leaf: Leaf) -> Tensor:
         """A sum over all rows is in float32 at least, as that inside one matrix product would be."""
         assert self.sums is not None
         if leaf not in self.sums:
@@ -133,98 +257,14 @@ class Evaluation:
 
     def add_gradients(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
         consumers, self.consumers = self.consumers, []
-        found = _gradients(outputs, gradients, [tensor for tensor, _ in consumers])
+        found = gradients_of(outputs, gradients, [tensor for tensor, _ in consumers])
         with torch.no_grad():
             for (_, consume), gradient in zip(consumers, found, strict=True):
                 if gradient is not None:
                     consume(gradient)
 
 
-@dataclass(frozen=True)
-class Matrix:
-    node: Expression
-    length: int
-    hidden_size: int
-    device: torch.device
-
-    def chunks(self) -> Iterator[tuple[slice, Tensor]]:
-        """The float32 logits of a quarter of the hidden size take half as much as a 16-bit head."""
-        step = max(_LEAST_ROWS, self.hidden_size // 4, -(-self.length // _MOST_CHUNKS))
-        for start in range(0, max(1, self.length), step):
-            stop = min(start + step, self.length)
-            yield slice(start, stop), torch.arange(start, stop, device=self.device)
-
-    @torch.no_grad()
-    def compute(self, values: Values) -> tuple[Tensor, ...]:
-        outputs: tuple[Tensor, ...] = ()
-        for place, rows in self.chunks():
-            parts = Evaluation(values).evaluate(self.node, rows)
-            outputs = outputs or tuple(part.new_empty((self.length, *part.shape[1:])) for part in parts)
-            for output, part in zip(outputs, parts, strict=True):
-                output[place] = part
-            del parts, part
-        return outputs
-
-    def backward(self, values: Values, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """For each of `values`."""
-        if all(gradient is None for gradient in gradients):
-            return [None] * len(values)
-        if torch.is_grad_enabled():  # a gradient of this gradient needs the graph of all rows
-            # Through aliases, since one leaf may follow from another, which autograd then accounts for itself.
-            aliases = {leaf: value.view_as(value) for leaf, value in values.items()}
-            outputs = Evaluation(aliases).evaluate(self.node, torch.arange(self.length, device=self.device))
-            return _gradients(outputs, gradients, list(aliases.values()), create_graph=True)
-        sums: dict[Expression, Tensor] = {}
-        with _own_graph():
-            for place, rows in self.chunks():
-                chunk = Evaluation(values, sums)
-                chunk.add_gradients(chunk.evaluate(self.node, rows), [g if g is None else g[place] for g in gradients])
-        return [sums.pop(leaf).to(value.dtype) if leaf in sums else None for leaf, value in values.items()]
-
-
-class Evaluate(torch.autograd.Function):
-    """All rows of a matrix, or with `make` a stand-in for them. The backward pass computes each chunk again."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, matrix: Matrix, make: Callable[[], Tensor] | None, leaves: list[Expression], *values: Tensor
-    ) -> Any:
-        ctx.matrix, ctx.leaves = matrix, leaves
-        ctx.save_for_backward(*values)
-        ctx.set_materialize_grads(False)
-        return (make(),) if make else matrix.compute(dict(zip(leaves, values, strict=True)))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        return None, None, None, *ctx.matrix.backward(dict(zip(ctx.leaves, ctx.saved_tensors, strict=True)), gradients)
-
-
-class Sum(torch.autograd.Function):
-    """The sum of a number for each row. It takes the gradients as it goes, so that no chunk is computed twice."""
-
-    @staticmethod
-    def forward(ctx: Any, matrix: Matrix, leaves: list[Expression], *values: Tensor) -> Tensor:
-        ctx.matrix, ctx.leaves, ctx.sums, parts = matrix, leaves, {}, []
-        ctx.save_for_backward(*values)
-        with _own_graph(), torch.autocast(matrix.device.type, enabled=False):
-            for _, rows in matrix.chunks():
-                chunk = Evaluation(dict(zip(leaves, values, strict=True)), ctx.sums)
-                (output,) = chunk.evaluate(matrix.node, rows)
-                chunk.add_gradients([output], [torch.ones_like(output)])
-                parts.append(output.detach())
-        ctx.dtype = parts[0].dtype
-        return torch.cat(parts).sum(dtype=torch.promote_types(ctx.dtype, torch.float32))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        values, sums, ctx.sums = dict(zip(ctx.leaves, ctx.saved_tensors, strict=True)), ctx.sums, None
-        if sums is None or torch.is_grad_enabled():  # after `retain_graph=True`, or for `create_graph=True`
-            return None, None, *ctx.matrix.backward(values, [gradient.to(ctx.dtype).expand(ctx.matrix.length)])
-        scaled = (sums.pop(leaf).mul_(gradient).to(v.dtype) if leaf in sums else None for leaf, v in values.items())
-        return None, None, *scaled
-
-
-def _gradients(
+def gradients_of(
     outputs: Sequence[Tensor], gradients: Sequence[Tensor | None], inputs: list[Tensor], create_graph: bool = False
 ) -> list[Tensor | None]:
     pairs = [
@@ -236,10 +276,3 @@ def _gradients(
     starts, seeds = [out for out, _ in pairs], [given for _, given in pairs]
     found = iter(torch.autograd.grad(starts, wanted, seeds, create_graph=create_graph, allow_unused=True))
     return [next(found) if tensor.requires_grad else None for tensor in inputs]
-
-
-@contextlib.contextmanager
-def _own_graph() -> Iterator[None]:
-    """A chunk's graph is used at once, and is none of a surrounding checkpoint's or offload's business."""
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-        yield
