@@ -425,3 +425,31 @@ def test_a_version_witness_counts_writes_and_holds_no_memory():
     witness = private.version_witness(tensor := torch.ones(3))
     tensor[1:].add_(1)
     assert (private.write_count(witness), witness.numel(), private.storage_users(tensor)) == (1, 0, 1)
+def test_telling_checkpoints_transforms_and_ddps_sink():
+    seen = []
+
+    def look(value):
+        seen.append((private.in_checkpoint(), private.in_transform()))
+        return value.sin()
+
+    look(value := torch.ones((), requires_grad=True))
+    torch.utils.checkpoint.checkpoint(look, value, use_reentrant=False).backward()
+    torch.func.grad(look)(value)
+    with torch.autograd.forward_ad.dual_level():
+        look(value)
+    assert seen == [(False, False), (True, False), (True, False), (False, True), (False, True)]
+    assert not private.is_ddps_sink(torch.autograd.Function)
+
+
+def test_adjusting_data_parallels_replicas():
+    with Patcher() as patcher:
+        private.after_replicating(patcher, nn.Module.eval)
+        assert not (layer := nn.Linear(1, 1))._replicate_for_data_parallel().training
+    assert layer.training
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_whether_a_graph_may_end(fullgraph):
+    ask = torch.compiler.assume_constant_result(lambda: private.forbids_graph_breaks())
+    torch.compiler.reset()
+    assert torch.compile(lambda one: one * ask(), backend="eager", fullgraph=fullgraph)(torch.ones(())) == fullgraph

@@ -10,9 +10,12 @@ import torch
 import torch.nn.functional as F
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from accelerate.utils import DistributedDataParallelKwargs
-from support.models import VOCABULARY, tiny_config
+from support.models import VOCABULARY, tiny_config, write_checkpoint
+from support.rank import start_afresh
 from support.twins import batches, same_as_ddp
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from transformers import (
     AutoConfig,
@@ -21,8 +24,16 @@ from transformers import (
     AutoModelForMaskedLM,
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
+    modeling_utils,
 )
+from transformers.trainer_pt_utils import nested_concat, nested_detach, nested_numpify
 
+import shardfit
+from shardfit.distributed.context import context
+from shardfit.integrations import patches
+from shardfit.integrations.transformers import loading
+from shardfit.memory.per_pass.unprepared import UnpreparedHeads
+from shardfit.patching.patcher import AppliedPatches
 from shardfit.spec.parallel_plan import ParallelPlan
 from shardfit.train import chunked_logits
 from shardfit.train.chunked_logits.lazy_logits import LazyLogits
@@ -164,7 +175,7 @@ def test_a_head_of_any_kind_is_chunked(name):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: nn.Sequential(nn.Linear(4, 64)), "Sequential has no output head"),
+        (lambda: nn.Sequential(nn.Linear(4, 64)), "it has no output head"),
         (lambda: AutoModelForSequenceClassification.from_config(tiny_config()), "has no output head"),
         (lambda: build(vocab_size=20), "has only 20 outputs for 32 inputs"),
     ],
@@ -312,3 +323,104 @@ def test_distilling_from_a_frozen_teacher(layout):
             yield loss
 
     same_as_ddp(script, layout, tolerance=1e-4, ours=CHUNKED)
+
+
+class Collectives(TorchDispatchMode):
+    """Records each collective, with the sizes of its tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented
+        if op.namespace == "c10d":
+            self.seen.append((op.name(), [each.numel() for each in tree_leaves(args) if torch.is_tensor(each)]))
+        return op(*args, **kwargs or {})
+
+
+SMALL = {"num_hidden_layers": 2}
+VARIED = {
+    "tied": lambda: build(tie_word_embeddings=True, **SMALL),
+    "capped": lambda: build("gemma2", tie_word_embeddings=False, **SMALL),  # the model's output is not the head's
+    "a sharded weight outside its unit": TiedByLinear,
+}
+
+
+@pytest.mark.on_ranks(2)
+@pytest.mark.parametrize(
+    ("layout", "name", "finds_unused"),
+    [
+        *(("replicate", "tied", True), ("replicate", "capped", False), ("zero2", "capped", True)),
+        *(("hybrid", "tied", False), ("zero3", "capped", False), ("zero3", "capped", True), ("zero3", "tied", True)),
+        ("zero3", "a sharded weight outside its unit", False),
+    ],
+)
+def test_no_collective_depends_on_which_ranks_chunk_in_which_steps(layout, name, finds_unused):
+    def run(alternates):
+        start_afresh()
+        handlers = [DistributedDataParallelKwargs(find_unused_parameters=finds_unused)]
+        accelerator = shardfit.Accelerator(layout=layout, logits="whole", kwargs_handlers=handlers)
+        model = VARIED[name]()
+        prepared, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        chunked_logits.apply(model, ParallelPlan(), lambda head, input: chunks)
+        losses = []
+        with Collectives() as collectives:
+            for step, tokens in enumerate(batches(accelerator, (2, 24), tokens=True)):
+                chunks = alternates and (step + accelerator.process_index) % 2 == 0
+                output = prepared(tokens, labels=tokens) if hasattr(model, "config") else prepared(tokens)
+                logits = getattr(output, "logits", output)
+                uses = [own_loss(logits, tokens), log_probability(logits, tokens).mean(), getattr(output, "loss", 0)]
+                accelerator.backward(loss := sum(uses[step:]) + uses[0] * (step == 2 and logits is output))
+                optimizer.step()
+                optimizer.zero_grad()
+                assert getattr(logits, "is_lazy", False) == chunks
+                losses.append(loss.item())
+        return collectives.seen, losses, [weight.detach() * 1 for weight in model.parameters()]
+
+    (expected, *whole), (seen, *mixed) = run(False), run(True)
+    assert seen == expected != []
+    torch.testing.assert_close(mixed, whole, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.on_ranks(2)
+def test_an_evaluation_gathers_and_joins_logits_of_different_lengths():
+    def script(accelerator):
+        model, joined = accelerator.prepare(build()).eval(), None
+        for tokens in batches(accelerator, (2, 24 + accelerator.process_index), steps=2, tokens=True):
+            with torch.no_grad():
+                logits = nested_detach(model(tokens).logits)
+            yield logits.argmax(-1)
+            logits = accelerator.gather_for_metrics(accelerator.pad_across_processes(logits, 1, -100))
+            joined = logits if joined is None else nested_concat(joined, logits)
+        yield torch.from_numpy(nested_numpify(joined))
+
+    same_as_ddp(script, "zero3", tolerance=1e-4, ours=CHUNKED)
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_lazy"),
+    [({"logits": "chunked"}, True), ({"logits": "whole"}, False), ({}, False), ({"device_memory": "64MiB"}, True)],
+)
+def test_models_that_are_never_prepared_follow_the_flags_or_the_free_memory(flags, is_lazy, tmp_path):
+    context().provide(UnpreparedHeads, UnpreparedHeads())
+    sizes = {"vocab_size": 20_000, "num_hidden_layers": 1}
+    folder, tokens = write_checkpoint(tmp_path, **sizes), torch.ones(4, 64, dtype=torch.long)
+    with context().get(AppliedPatches).applying(patches.NEW_MODELS, loading.patch_new_models, modeling_utils):
+        student = build(**sizes)
+        others = [copy.deepcopy(student), shardfit.load(folder)]
+        assert "forward" not in vars(others[0].lm_head)
+        (accelerator := shardfit.Accelerator(cpu=True, **flags)).prepare(student)
+        others += [copy.deepcopy(student), shardfit.load(folder), build(**sizes)]
+    with torch.no_grad():
+        assert [isinstance(model(tokens).logits, LazyLogits) for model in others] == [is_lazy] * 5
+    del accelerator
+
+
+def test_a_head_that_is_still_in_its_file_is_chunked(tmp_path):
+    model = shardfit.load(write_checkpoint(tmp_path), dtype=torch.float32).requires_grad_(False)
+    hidden = torch.randn(48, 32)
+    chunked_logits.apply(model, ParallelPlan())
+    assert (logits := model.lm_head(hidden)).is_lazy
+    torch.testing.assert_close(logits.sum(-1), F.linear(hidden, model.lm_head.weight).sum(-1))

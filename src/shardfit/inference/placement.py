@@ -42,6 +42,7 @@ from shardfit.lazy.lazy_tensor import lazy_parameters, unread_source
 from shardfit.lazy.progress import loading_bar
 from shardfit.machine.allocator import return_freed_memory, trim_heap
 from shardfit.memory.budgets import measure_rank
+from shardfit.memory.per_pass.unprepared import UnpreparedHeads
 from shardfit.models.adapter import adapter_for
 from shardfit.spec.capacity import Budget, Pool, Rank, tensor_pools
 from shardfit.spec.errors import DoesNotFitError, UsageError
@@ -146,6 +147,8 @@ class AutoPlacement:
                 if isinstance(error, LinkError):
                     raise error.__cause__ or error from None
                 raise
+        if self.pipeline:  # whose stages send their outputs
+            context().get(UnpreparedHeads).remove(self.model)
         _placements().layouts.append(self.layout.name)
         communicator().report(Placed(_placements().layouts))
 

@@ -61,6 +61,12 @@ FROM_PRETRAINED = Patch(
     "an automatic device map is to place one model over all ranks. shardfit.load applies it for the call",
     ("transformers.PreTrainedModel.from_pretrained",),
 )
+NEW_MODELS = Patch(
+    "new models",
+    TRANSFORMERS,
+    "a reference model or a teacher may be built or copied and never prepared, and its logits are to be chunked too",
+    members("transformers.PreTrainedModel", "post_init __setstate__"),
+)
 LAZY_LOADING = Patch(
     "lazy loading",
     TRANSFORMERS,

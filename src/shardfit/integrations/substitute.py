@@ -46,6 +46,7 @@ def _modeling_utils(module: ModuleType) -> None:
     applied.apply(patches.LAZY_LOADING, pretrained.patch_loading, module)
     applied.apply(patches.FROM_PRETRAINED, loading.patch_from_pretrained, module)
     applied.apply(patches.CHECKPOINT_OFFLOAD, activation_offload.patch_checkpoint_offload, module)
+    applied.apply(patches.NEW_MODELS, loading.patch_new_models, module)
 
 
 def _diffusers_models(module: ModuleType) -> None:

@@ -10,12 +10,10 @@ from shardfit.distributed.devices import is_host
 from shardfit.spec.errors import UsageError
 from shardfit.spec.notices import announce
 from shardfit.spec.parallel_plan import ParallelRequest
+from shardfit.train import chunked_logits
 from shardfit.train.parallelize import Applied
 
-_REASONS = {
-    "block": "it has no repeated blocks, such as the layers in an nn.ModuleList or nn.Sequential",
-    "head": "it has no output head over a vocabulary that shardfit knows of",
-}
+_NO_BLOCKS = "it has no repeated blocks, such as the layers in an nn.ModuleList or nn.Sequential"
 
 
 @dataclass
@@ -36,9 +34,10 @@ def require_applied(applied: Sequence[Applied], request: ParallelRequest, device
     for technique, model, _ in applied:
         is_trainable = any(weight.requires_grad for weight in model.parameters())
         if is_trainable and named.is_users(technique.name, request) and technique.name not in named.have_worked:
+            reason = chunked_logits.why_not(model) if technique.part == "head" else _NO_BLOCKS
             raise UsageError(
                 f"{technique.flag} {request.techniques[technique.name]} cannot be applied to {type(model).__name__}: "
-                f"{_REASONS[technique.part]}. Leave the flag out."
+                f"{reason}. Leave the flag out."
             )
     if is_host(device) and request.techniques.get("offload_activations") == "cpu":
         announce("note: --offload-activations cpu saves nothing on CPU ranks. disk does, with --offload-dir")

@@ -25,6 +25,7 @@ from shardfit.memory.applicability import require_applied
 from shardfit.memory.candidates import Decision, Reviser
 from shardfit.memory.heap import Heap
 from shardfit.memory.per_pass.chooser import chooser_for
+from shardfit.memory.per_pass.unprepared import UnpreparedHeads
 from shardfit.memory.registry import registry
 from shardfit.spec.errors import ShardfitError
 from shardfit.spec.layout import AUTO, PIPELINE, ZERO3, Topology
@@ -131,6 +132,10 @@ def _apply(
     plan, topology = decision.choice.plan, decision.candidates.topology
     models, unmoved, device = list(moves), [model for model, move in moves.items() if not move], accelerator.device
     mesh = ranks.mesh_for(plan.sharding, topology, device.type) if plan.sharding.sharded else None
+    unprepared = context().get(UnpreparedHeads)
+    for model in models:
+        unprepared.remove(model)
+    unprepared.follow(accelerator, request, device)
     choose = functools.partial(chooser_for, request, decision, device)
     with loading_bar(bytes_to_read(models, mesh)) as on_read:
         applied = parallelize(

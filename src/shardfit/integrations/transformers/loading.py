@@ -19,6 +19,7 @@ from shardfit.integrations import patches
 from shardfit.integrations.transformers import pretrained
 from shardfit.lazy import materialize
 from shardfit.memory.budgets import Sizes, request_from
+from shardfit.memory.per_pass.unprepared import UnpreparedHeads
 from shardfit.models.adapter import find_adapter
 from shardfit.patching.patcher import AppliedPatches, Function, Patcher, replacing
 from shardfit.spec.errors import UsageError
@@ -74,6 +75,16 @@ def patch_from_pretrained(patcher: Patcher, modeling_utils: ModuleType) -> None:
         return _load(functools.partial(original, *args), kwargs)
 
     patcher.wrap(modeling_utils.PreTrainedModel, "from_pretrained", from_pretrained)
+
+
+def patch_new_models(patcher: Patcher, modeling_utils: ModuleType) -> None:
+    def and_add(original: Function, model: nn.Module, /, *args: object, **kwargs: object) -> None:
+        original(model, *args, **kwargs)
+        with contextlib.suppress(AttributeError):  # a subclass has yet to make the head that it declares
+            context().get(UnpreparedHeads).add(model)
+
+    for name in ("post_init", "__setstate__"):
+        patcher.wrap(modeling_utils.PreTrainedModel, name, and_add)
 
 
 def place_when_run(model: nn.Module, max_memory: MaxMemory = None) -> None:
@@ -133,6 +144,7 @@ def _load(original: Function, kwargs: dict[str, Any]) -> object:
     finally:
         pretrained.claim_device.reset(token)
     model = result[0] if isinstance(result, tuple) else result
+    context().get(UnpreparedHeads).add(model)
     is_forced = placement.layout == PIPELINE.name and process_group.size() > 1 and not was_inside
     if claimed or (is_forced and device_map is None and materialize.unread_bytes(model)):
         place_when_run(model, kwargs.get("max_memory"))

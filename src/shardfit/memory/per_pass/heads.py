@@ -53,8 +53,8 @@ class HeadChooser:
             chunked_logits.apply(model, self._plan_for(0), self._chunks)
         self._is_asked = True
 
-    def _chunks(self, layer: nn.Linear, input: torch.Tensor) -> bool:
-        tokens = input.numel() // layer.in_features
+    def _chunks(self, head: chunked_logits.Head, input: torch.Tensor) -> bool:
+        tokens = input.numel() // head.in_features
         if self._plan_for(tokens).logits == "chunked":
             return True
         need = self.whole_bytes(tokens)

@@ -12,9 +12,9 @@ from torch import nn
 
 from shardfit.spec.parallel_plan import ParallelPlan
 from shardfit.train.chunked_logits.heads import Head, head_layers, why_not
-from shardfit.train.chunked_logits.interception import IsWanted, intercept
+from shardfit.train.chunked_logits.interception import IsWanted, intercept, remove
 
-__all__ = ["Head", "IsWanted", "apply", "head_layers", "why_not"]
+__all__ = ["Head", "IsWanted", "apply", "head_layers", "remove", "why_not"]
 
 
 def apply(model: nn.Module, plan: ParallelPlan, is_wanted: IsWanted | None = None) -> int:

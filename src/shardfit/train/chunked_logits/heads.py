@@ -26,10 +26,10 @@ def head_layers(model: nn.Module) -> list[Head]:
 def why_not(model: nn.Module) -> str:
     """For a model that has no head that can be chunked."""
     for head in _find(model):
-        return f"the head of {type(model).__name__} {_obstacle(head)}"
+        return f"its head {_obstacle(head)}"
     return (
-        f"{type(model).__name__} has no output head: no layer outside its blocks has an output for each word of an "
-        "embedding, and `get_output_embeddings()` names none"
+        "it has no output head. get_output_embeddings() names none, and no layer outside its blocks has an output for "
+        "each word of an embedding"
     )
 
 

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardfit import torch_private
 from shardfit.distributed.context import context
+from shardfit.lazy.lazy_tensor import LazyTensor
 from shardfit.patching import torch_patches
 from shardfit.patching.patcher import AppliedPatches, Function
 from shardfit.train.chunked_logits.heads import Head
@@ -35,6 +36,18 @@ def intercept(head: Head, is_wanted: IsWanted) -> None:
         vars(head.module)["forward"] = _Forward(_call_layer, gate, vars(head.module).get("forward"))
     else:  # Accelerate and TRL replace and inspect a model's `forward`
         torch_private.wrap_call(head.module, functools.partial(_call_model, gate))
+
+
+def remove(model: nn.Module) -> None:
+    """Its heads give whole logits again."""
+    known = context().get(_Gates)
+    for module in filter(known.__contains__, model.modules()):
+        if not isinstance(forward := vars(module).get("forward"), _Forward):  # something else has wrapped it since
+            known[module].is_wanted = lambda head, input: False
+            continue
+        del known[module], vars(module)["forward"]
+        if (earlier := forward.args[1]) is not None:
+            vars(module)["forward"] = earlier
 
 
 class _Gate:
@@ -151,9 +164,9 @@ class _LazyProducts(TorchFunctionMode):
             return func(*args, **kwargs)
         if not self._accepts(input, tuple(weight.shape if func is F.linear else reversed(weight.shape))):
             return func(*args, **kwargs)
-        special = [each for each in (weight, bias) if each is not None and type(each) not in (Tensor, nn.Parameter)]
-        if not special:
+        if all(each is None or type(each) in (Tensor, nn.Parameter, LazyTensor) for each in (weight, bias)):
             self.count += 1
+            weight, bias = (each * 1 if isinstance(each, LazyTensor) else each for each in (weight, bias))  # read it
             return project(input, weight if func is F.linear else weight.T, bias)
         # A sharded weight gathers itself exactly as it would for whole logits, and then comes here again.
         for kind in (kind for kind in types if kind is not Tensor and torch_private.has_subclass_functions()):
