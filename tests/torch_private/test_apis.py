@@ -425,6 +425,8 @@ def test_a_version_witness_counts_writes_and_holds_no_memory():
     witness = private.version_witness(tensor := torch.ones(3))
     tensor[1:].add_(1)
     assert (private.write_count(witness), witness.numel(), private.storage_users(tensor)) == (1, 0, 1)
+
+
 def test_telling_checkpoints_transforms_and_ddps_sink():
     seen = []
 

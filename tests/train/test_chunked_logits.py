@@ -14,6 +14,7 @@ from support.models import VOCABULARY, tiny_config, write_checkpoint
 from support.rank import start_afresh
 from support.twins import batches, same_as_ddp
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -97,7 +98,8 @@ def test_few_tokens_and_pickles_get_ordinary_logits_and_copies_lazy_ones():
     (replica := twin.lm_head._replicate_for_data_parallel()).weight, replica.bias = torch.zeros(VOCABULARY, 32), None
     assert not replica(torch.ones(48, 32)).any()
     torch.nn.init.zeros_(twin.lm_head.weight)
-    assert (logits := twin(many).logits).is_lazy
+    logits = twin(many).logits
+    assert logits.is_lazy
     assert not logits.any()
     del model
     assert weight() is None
@@ -204,6 +206,8 @@ def test_one_graph_and_transforms_get_whole_logits(capsys):
         return torch.compile(model, backend="eager", fullgraph=True)(tokens), torch.func.grad(loss)(model.state_dict())
 
     torch.testing.assert_close(run(model), run(twin))
+    logits = model(tokens)  # after which `one_hot` is patched
+    assert torch.compile(lambda: F.one_hot(tokens, logits.shape[-1]), backend="eager")().sum() == tokens.numel()
     assert "not chunked under torch.compile(fullgraph=True)" in capsys.readouterr().err
 
 
@@ -333,7 +337,7 @@ class Collectives(TorchDispatchMode):
         self.seen = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+        if any(issubclass(kind, LazyLogits | DTensor) for kind in types):
             return NotImplemented
         if op.namespace == "c10d":
             self.seen.append((op.name(), [each.numel() for each in tree_leaves(args) if torch.is_tensor(each)]))
@@ -348,16 +352,7 @@ VARIED = {
 }
 
 
-@pytest.mark.on_ranks(2)
-@pytest.mark.parametrize(
-    ("layout", "name", "finds_unused"),
-    [
-        *(("replicate", "tied", True), ("replicate", "capped", False), ("zero2", "capped", True)),
-        *(("hybrid", "tied", False), ("zero3", "capped", False), ("zero3", "capped", True), ("zero3", "tied", True)),
-        ("zero3", "a sharded weight outside its unit", False),
-    ],
-)
-def test_no_collective_depends_on_which_ranks_chunk_in_which_steps(layout, name, finds_unused):
+def compare_collectives(layout, name, finds_unused):
     def run(alternates):
         start_afresh()
         handlers = [DistributedDataParallelKwargs(find_unused_parameters=finds_unused)]
@@ -382,6 +377,40 @@ def test_no_collective_depends_on_which_ranks_chunk_in_which_steps(layout, name,
     (expected, *whole), (seen, *mixed) = run(False), run(True)
     assert seen == expected != []
     torch.testing.assert_close(mixed, whole, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.on_ranks(2)
+@pytest.mark.parametrize(
+    ("layout", "name", "finds_unused"),
+    [
+        *(("replicate", "tied", True), ("replicate", "capped", False), ("zero2", "capped", True)),
+        *(("zero3", "capped", False), ("zero3", "capped", True), ("zero3", "tied", True)),
+        ("zero3", "a sharded weight outside its unit", False),
+    ],
+)
+def test_no_collective_depends_on_which_ranks_chunk_in_which_steps(layout, name, finds_unused):
+    compare_collectives(layout, name, finds_unused)
+
+
+@pytest.mark.on_ranks(4, nodes=2)
+def test_nor_does_one_under_hybrid():
+    compare_collectives("hybrid", "capped", False)
+
+
+@pytest.mark.gpu
+def test_logits_that_move_to_another_gpu_stay_lazy():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs 2 GPUs")
+
+    def run(is_chunked):
+        model, tokens = build(**SMALL).cuda(0), torch.randint(2, VOCABULARY, (3, 24))
+        assert not is_chunked or chunked_logits.apply(model, ParallelPlan())
+        logits = model(tokens.cuda(0)).logits.to("cuda:1")
+        own_loss(logits, tokens.cuda(1)).backward()
+        assert not is_chunked or logits.is_lazy
+        return [weight.grad for weight in model.parameters()]
+
+    torch.testing.assert_close(run(True), run(False), atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.on_ranks(2)
@@ -422,5 +451,6 @@ def test_a_head_that_is_still_in_its_file_is_chunked(tmp_path):
     model = shardfit.load(write_checkpoint(tmp_path), dtype=torch.float32).requires_grad_(False)
     hidden = torch.randn(48, 32)
     chunked_logits.apply(model, ParallelPlan())
-    assert (logits := model.lm_head(hidden)).is_lazy
+    logits = model.lm_head(hidden)
+    assert logits.is_lazy
     torch.testing.assert_close(logits.sum(-1), F.linear(hidden, model.lm_head.weight).sum(-1))

@@ -232,6 +232,8 @@ WHOLE = {
     "a copy of a transpose": lambda x, g: (x.transpose(1, 2) * 2).view(BATCH, WORDS, LENGTH).cumsum(1),
     "written through data": written(lambda x: x.data[..., 1:].add_(1)),
     "written without gradient": written(torch.no_grad()(lambda x: x[1:].sub_(x[1:].amax(-1, keepdim=True) / 2).abs_())),
+    "other norms": lambda x, g: (x.norm(p=0), x.norm(p=1), x.std(unbiased=False), torch.max(x, other=g.dense).sum(0)),
+    "a copied column written": written(lambda x: (x[..., 3].contiguous().zero_(), x[:, 1:, 4].reshape(-1).zero_())),
     "one word written": written(lambda x: x[..., 3].sub_(1)),
     "a row written": written(lambda x: torch.nn.init.eye_(x[0].detach()[:2])),
     "each row written": written(lambda x: [x[:, token].mul_(token) for token in range(LENGTH)]),

@@ -146,7 +146,7 @@ def _on_copies(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> 
     result = func(*args, **kwargs)
     if writes_before != [torch_private.write_count(copy) for copy in copies.values()]:
         return NotImplemented
-    originals = {id(copy): small[key] for key, copy in copies.items()}
+    originals = {id(copy): small[key] for key, copy in copies.items() if "memory_format" not in kwargs}
     result = (
         torch_private.map_only(Tensor, lambda t: originals.get(id(t), t), result) if tensors_among(result) else result
     )

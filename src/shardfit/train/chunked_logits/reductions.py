@@ -196,7 +196,8 @@ def sum_of_all(logits: LazyLogits, is_loss: bool) -> Tensor:
 
 
 def _over_all(name: str, func: Function, logits: LazyLogits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if args or any(value not in (None, False, "fro") for value in kwargs.values()) or not logits.like.numel():
+    options = {key: value for key, value in kwargs.items() if value is not None and value is not False}
+    if args or options not in ({}, {"p": "fro"}, {"p": 2}) or not logits.like.numel():
         return NotImplemented
     if name in ("any", "all"):
         return func(func(logits, logits.axis))

@@ -72,8 +72,10 @@ def reshape(func: Function, logits: LazyLogits, args: Sequence[object], kwargs: 
     if like is logits.like:
         return logits
     is_copy = like.untyped_storage() is not logits.like.untyped_storage()
-    if like.numel() != logits.like.numel() or (is_copy and logits.axis == NO_AXIS):
+    if like.numel() != logits.like.numel():
         return NotImplemented
+    if is_copy and logits.axis == NO_AXIS:  # a column
+        return copy_of(logits).contiguous().view(like.shape) if like.is_contiguous() else NotImplemented
     if like.shape == logits.like.shape and logits.axis != NO_AXIS:
         return view(logits, like, logits.axis, None)
     if not logits.is_by_rows and logits.axis != NO_AXIS:
