@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from shardfit.distributed.context import context
 from shardfit.lazy.residency import Residency
 from shardfit.models.adapter import ModelAdapter, ModelAdapters
+from shardfit.models.codec import ParameterCodec, ParameterCodecs
 from shardfit.spec.release import VERSION
 
 if TYPE_CHECKING:
@@ -55,8 +56,16 @@ def _may_load(module: "nn.Module") -> bool:
     return registry().may_load(module)
 
 
+def _parameter_codecs() -> list[ParameterCodec]:
+    """One for each quantization format."""
+    from shardfit.integrations.bitsandbytes_codecs import EightBitCodec, FourBitCodec
+
+    return [FourBitCodec(), EightBitCodec()]
+
+
 context().provide(ModelAdapters, ModelAdapters(_model_adapters))
 context().provide(Residency, Residency(_may_load))
+context().provide(ParameterCodecs, ParameterCodecs(_parameter_codecs))
 
 
 def __getattr__(name: str) -> Any:

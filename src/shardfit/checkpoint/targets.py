@@ -18,6 +18,7 @@ from shardfit.fsdp.full_copies import overwriting
 from shardfit.fsdp.sharded_parameter import ShardedParameter
 from shardfit.fsdp.state_dict import full_only
 from shardfit.lazy.sources import row_count
+from shardfit.models.encoding import is_quantized
 from shardfit.spec.errors import CheckpointError
 from shardfit.train import optimizers
 from shardfit.train.master_weights import SAVED_AS, masters_of
@@ -46,7 +47,8 @@ def for_model(model: nn.Module, saved: dict[str, Any], source: Path, strict: boo
         with overwriting(*in_place.values()):
             read_tensors(list(pairs.values()))
         rest.load()
-        model.load_state_dict(state, strict)  # for extra state, hooks, and entries that were copies
+        # For extra state, hooks, and entries that were copies. A quantized layer refuses the keys that it has saved.
+        model.load_state_dict(state, strict and not any(map(is_quantized, model.parameters())))
 
     return Target(_files(list(pairs.values())) | rest.files, load)
 

@@ -15,10 +15,12 @@ from shardfit import fsdp, lazy, torch_private
 from shardfit.distributed.store_barrier import Priority
 from shardfit.fsdp.activity import activity
 from shardfit.fsdp.private_copies import barrier_before_use
+from shardfit.fsdp.quantized_layers import adapt_layer
 from shardfit.fsdp.sharded_parameter import ShardedParameter
 from shardfit.fsdp.spill import Spill
 from shardfit.fsdp.state_dict import full_only
 from shardfit.models.adapter import adapter_for
+from shardfit.models.encoding import sharded_parts
 
 
 def adapt_methods(model: nn.Module, name: str, shards: list[ShardedParameter]) -> None:
@@ -30,6 +32,7 @@ def adapt_methods(model: nn.Module, name: str, shards: list[ShardedParameter]) -
             _wrap(module, "generate", functools.partial(_generate, name, shards))
         if hasattr(type(module), "save_pretrained"):
             _wrap(module, "save_pretrained", functools.partial(_save_pretrained, module))
+        adapt_layer(module)
         adapter_for(module).after_sharding(module)
         if isinstance(module, nn.RNNBase):
             # cuDNN would move the weights out of the storage that FSDP gathers into.
@@ -75,7 +78,7 @@ def _save_pretrained(model: nn.Module, save: Callable[..., Any], /, *args: Any, 
     ends = [library.embedding(model), library.head(model)] if adapters else []
     embeddings = {id(weight) for layer in ends if layer is not None for weight in layer.parameters()}
     saved = {
-        weight.record
+        shard.record
         for name, weight in model.named_parameters()
         if isinstance(weight, ShardedParameter)
         and (
@@ -85,6 +88,8 @@ def _save_pretrained(model: nn.Module, save: Callable[..., Any], /, *args: Any, 
             or id(weight) in embeddings
             or adapters & {*name.split(".")}
         )
+        for shard in (weight, *sharded_parts(weight).values())
+        if isinstance(shard, ShardedParameter)
     }
     size = sum(weight.nbytes for weight in model.parameters())
     # Prompt tuning runs its encoder to save it, which one rank can do alone only without gradients.
@@ -93,7 +98,7 @@ def _save_pretrained(model: nn.Module, save: Callable[..., Any], /, *args: Any, 
 
 
 _OUR_HOOKS = tuple(f"{package.__name__}." for package in (fsdp, lazy, torch_private, torch.distributed.fsdp))
-_WRAPPED = ("generate", "save_pretrained")
+_WRAPPED = ("forward", "generate", "save_pretrained")
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from shardfit.fsdp.sharded_parameter import ShardedParameter
 from shardfit.models.codec import DATA, FlatWeight
 from shardfit.models.encoding import Encoding, decoded, encode, encoding_of, parts_of
 from shardfit.spec.errors import ShardfitError
-from shardfit.spec.frames import direct_caller, is_library, script_line
+from shardfit.spec.frames import calling_line, script_line
 
 
 def adapt_layer(layer: nn.Module) -> None:
@@ -47,7 +47,7 @@ def _register_parameter(layer: nn.Module, replaced: set[str], name: str, new: An
     """`layer.weight = new`. Merging an adapter quantizes a new weight, whose values then go to the shards."""
     shard = torch_private.own_parameters(layer).get(name)
     encoding = encoding_of(shard) if isinstance(shard, ShardedParameter) else None
-    if new is shard and name in replaced and not _is_from_library():
+    if new is shard and name in replaced and calling_line() == script_line():  # not a library's own doing
         raise ShardfitError(
             f"{script_line()} puts back {shard.record.name}, which has had the new values since it was replaced. "
             "Keep a copy.deepcopy() of the weight, or use --layout replicate."
@@ -66,15 +66,13 @@ def _register_parameter(layer: nn.Module, replaced: set[str], name: str, new: An
         type(layer).register_parameter(layer, name, new)
 
 
-def _is_from_library() -> bool:
-    return is_library(direct_caller(past=("/torch/nn/modules/module.py",)))
-
-
 def _flatten_alike(new: Any, shard: Any, encoding: Encoding) -> FlatWeight | None:
     """The parts of a weight, if they can take the place of the shard's."""
     new = decoded(new) if new is not None and encoding_of(new) else new
     if new is None or not encoding.codec.owns(new) or encoding.codec.obstacle(new):
         return None
     flat = encoding.codec.flatten(new, None)
-    old, given = ({name: (part.shape, part.dtype) for name, part in each.items()} for each in (parts_of(shard), flat.parts))
+    old, given = (
+        {name: (part.shape, part.dtype) for name, part in each.items()} for each in (parts_of(shard), flat.parts)
+    )
     return flat if old == given else None

@@ -39,7 +39,7 @@ class ShardedParameter(ShardedTensor):
     def of(cls, shards: Any, record: ShardRecord | None = None) -> "ShardedParameter":
         """Give a DTensor this behaviour, in place."""
         if not isinstance(shards, ShardedParameter):
-            shards.__class__ = cls
+            shards.__class__ = ShardedParameter  # not the class of a quantized weight that it was made from
             shards.record = record or ShardRecord()
             shards.record.aliases[id(shards)] = shards
         result: ShardedParameter = shards

@@ -29,8 +29,12 @@ from shardfit.fsdp.wrap_policy import Unit, find_units, is_shardable, slots_of
 from shardfit.lazy.lazy_tensor import unread_source
 from shardfit.lazy.materialize import stop_loading_when_run
 from shardfit.lazy.sources import read_into
+from shardfit.models.codec import codec_for
+from shardfit.models.encoding import Encoding, encode_like, encoding_of, sharded_parts, take_apart
 from shardfit.spec.errors import ShardfitError
 from shardfit.spec.parallel_plan import ParallelPlan
+
+_SCALES = "shardfit_scales"
 
 
 @dataclass(frozen=True)
@@ -60,9 +64,12 @@ def shard_model(model: nn.Module, how: Sharding, done: Callable[[int], None]) ->
 
 
 def _shard(model: nn.Module, how: Sharding, done: Callable[[int], None]) -> None:
-    wrapping = find_units(model, how.ranks_may_diverge)
+    _move_the_rest(model, slots_of(model), how.device)
     slots = slots_of(model)
-    _move_the_rest(model, slots, how.device)
+    for parameter, places in slots.items():
+        take_apart(parameter, places[0][0])
+    wrapping = find_units(model, how.ranks_may_diverge)
+    _add_scales(wrapping.units, slots)
     shards = _load_shards(model, how, done)
     name = shard_server().offer(model, {str(number): shard for number, shard in enumerate(shards.values())})
     # Besides the loose weights, those that were added inside the units of a model that was sharded earlier.
@@ -103,7 +110,7 @@ def _shard(model: nn.Module, how: Sharding, done: Callable[[int], None]) -> None
 
 def own_unread_bytes(model: nn.Module, mesh: DeviceMesh) -> int:
     """What `shard_model` will read on this rank."""
-    unread = [parameter for parameter in model.parameters() if unread_source(parameter)]
+    unread = [parameter for _, parameter in _to_shard(model) if unread_source(parameter)]
     return sum(local_shards.own_shape(parameter.shape, mesh).numel() * parameter.dtype.itemsize for parameter in unread)
 
 
@@ -122,18 +129,36 @@ def _move_the_rest(model: nn.Module, slots: dict[nn.Parameter, Slots], device: t
     for parameter, places in slots.items():
         if isinstance(parameter, ReplacedParameter):  # tied to a model that was prepared earlier
             place(current(parameter), places)
-        elif not is_shardable(parameter) and parameter.device.type != device.type:
-            places[0][0].to(device)
+        elif not is_shardable(parameter) and (parameter.device.type != device.type or codec_for(parameter)):
+            places[0][0].to(device)  # at which a library may quantize it
     moved: dict[torch.Tensor, torch.Tensor] = {}
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             setattr(module, name, moved.setdefault(buffer, buffer.to(device)))
 
 
+def _add_scales(units: list[Unit], slots: dict[nn.Parameter, Slots]) -> None:
+    """The sharded parts of a quantized weight are in no module of the model. They go into the weight's unit."""
+    for parameter in list(slots):
+        if encoding := encoding_of(parameter):
+            slots.update({part: [(encoding.holder, name)] for name, part in sharded_parts(parameter).items()})
+    for unit in units:
+        unit.parameters += [part for parameter in unit.parameters for part in sharded_parts(parameter).values()]
+
+
+def _to_shard(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
+    """Scales follow their weight, so that it is quantized only once."""
+    named = []
+    for name, parameter in model.named_parameters():
+        if is_shardable(parameter):
+            named += [(name, parameter), *((f"{name}.{key}", part) for key, part in sharded_parts(parameter).items())]
+    return named
+
+
 def _load_shards(model: nn.Module, how: Sharding, done: Callable[[int], None]) -> dict[nn.Parameter, ShardedParameter]:
     """Each original parameter is emptied as soon as its shard exists. Shards from files are read last."""
     mesh, device = how.mesh, torch.device("cpu") if how.plan.shards_on_host else how.device
-    named = [(name, parameter) for name, parameter in model.named_parameters() if is_shardable(parameter)]
+    named = _to_shard(model)
     shards, reads = {}, []
     for (name, parameter), from_files in zip(named, _same_source_everywhere(model, named), strict=True):
         source = unread_source(parameter)
@@ -154,7 +179,17 @@ def _load_shards(model: nn.Module, how: Sharding, done: Callable[[int], None]) -
         read_into(local, source, start, done)
     for buffer in model.buffers():
         broadcast_from_rank_0([buffer] if buffer.numel() else [])
+    _load_small_parts(list(filter(None, map(encoding_of, shards.values()))), how.device)
     return shards
+
+
+def _load_small_parts(encodings: list[Encoding], device: torch.device) -> None:
+    """Those parts of quantized weights that every rank holds, on its device."""
+    small = [(each.parts, name) for each in encodings for name in each.parts if name not in each.codec.sharded_parts]
+    for parts, name in small:
+        value = torch.empty(parts[name].shape, dtype=parts[name].dtype, device=device)
+        parts[name] = nn.Parameter(value.copy_(parts[name]), False)
+    broadcast_from_rank_0([parts[name] for parts, name in small])
 
 
 def _same_source_everywhere(model: nn.Module, named: list[tuple[str, nn.Parameter]]) -> list[bool]:
@@ -180,6 +215,7 @@ def _take_over(parameter: nn.Parameter, values: DTensor, name: str, device: torc
     weight.device = device if is_host(values.device) and not is_host(device) else None
     shard = weight.shard = ShardedParameter.of(torch_private.as_parameter(values, parameter.requires_grad), weight)
     average_stray_gradients(shard)
+    encode_like(shard, parameter)
     if type(parameter) is nn.Parameter and parameter.device == device and torch_private.storage_users(parameter) > 1:
         full_copies.adopt(weight, parameter)  # the script has a view of it, which under DDP would follow the training
     vars(shard).update(
@@ -194,6 +230,10 @@ def _take_over(parameter: nn.Parameter, values: DTensor, name: str, device: torc
 
 
 def _fully_shard(unit: Unit, weights: list[tuple[ShardedParameter, Slots]], how: Sharding, keep: bool) -> None:
+    """FSDP finds the scales of quantized weights in a child that the unit has only for this call."""
+    encodings = [encoding for shard, _ in weights if (encoding := encoding_of(shard))]
+    if encodings:
+        unit.module.add_module(_SCALES, nn.ModuleList(encoding.holder for encoding in encodings))
     ignored = set(unit.module.parameters()) - set(unit.parameters)
     for shard, slots in weights:
         place(nn.Parameter(torch.empty(shard.shape, dtype=shard.dtype, device="meta"), shard.requires_grad), slots)
@@ -213,3 +253,8 @@ def _fully_shard(unit: Unit, weights: list[tuple[ShardedParameter, Slots]], how:
     for shard, slots in weights:
         place(shard, slots)
     torch_private.adopt_shards(unit.module)
+    if encodings:
+        delattr(unit.module, _SCALES)
+        quantized = [shard for shard, _ in weights if encoding_of(shard)]
+        for shard in (*quantized, *(part for weight in quantized for part in sharded_parts(weight).values())):
+            torch_private.gather_without_cast(shard)

@@ -29,6 +29,7 @@ from shardfit.fsdp.slots import Slots, place, replacements
 from shardfit.fsdp.state_dict import Snapshots
 from shardfit.fsdp.unit_writes import UnitWrites, has_saved_views
 from shardfit.fsdp.unused_params import UnusedParams, barrier
+from shardfit.models.encoding import encode_like
 
 
 class UnitHooks:
@@ -100,8 +101,8 @@ class UnitHooks:
             full_params = [
                 nn.Parameter(value.to(shard.device), False) for shard, value in zip(shards, values, strict=True)
             ]
-            for (_, slots), full in zip(self._weights, full_params, strict=True):
-                place(full, slots)
+            for (shard, slots), full in zip(self._weights, full_params, strict=True):
+                place(encode_like(full, shard), slots)
             self._lone_writes = UnitWrites(shards, full_params, self._name)
             return
         for shard in shards:
@@ -173,7 +174,7 @@ class UnitHooks:
         if not self._full_params:
             self._take_full_params()
         for (shard, slots), full in zip(self._weights, self._full_params, strict=True):
-            vars(full).update(shard.own_attributes())
+            vars(encode_like(full, shard)).update(shard.own_attributes())
             if torch.is_grad_enabled():
                 shard.record.rebound = None
             if self._keep:

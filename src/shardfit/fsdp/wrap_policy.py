@@ -18,6 +18,7 @@ from shardfit import torch_private
 from shardfit.fsdp.sharded_parameter import ReplacedParameter
 from shardfit.lazy.lazy_tensor import LazyTensor
 from shardfit.models.blocks import LARGE_LAYER, BlockFinder, bytes_of, has_forward
+from shardfit.models.encoding import is_quantized, why_whole
 
 _LARGE_BLOCK = 256 * 2**20  # worth dividing further, if it is also much of the model
 
@@ -36,10 +37,10 @@ class WrapPlan:
 
 
 def is_shardable(parameter: torch.Tensor) -> bool:
-    """Not what is sharded already, nor a quantized weight, whose class holds state that a shard would lose."""
+    """Not what is sharded already, nor a frozen weight whose class holds state that only a codec could keep."""
     if isinstance(parameter, DTensor | ReplacedParameter):
         return False
-    return type(parameter) in (nn.Parameter, LazyTensor) or parameter.requires_grad
+    return type(parameter) in (nn.Parameter, LazyTensor) or parameter.requires_grad or why_whole(parameter) is None
 
 
 def find_units(model: nn.Module, ranks_may_diverge: bool = False) -> WrapPlan:
@@ -64,7 +65,8 @@ class _WrapPolicy:
         loose = []
         for parameter, homes in self._homes.items():
             home = homes.pop() if len(homes) == 1 else None
-            if home and parameter.ndim and parameter.numel() and parameter.is_floating_point():
+            has_type_for_unit = parameter.is_floating_point() or is_quantized(parameter)
+            if home and parameter.ndim and parameter.numel() and has_type_for_unit:
                 home.parameters.append(parameter)
             else:
                 loose.append(parameter)

@@ -1,4 +1,4 @@
-"""The codecs of bitsandbytes' 4-bit and 8-bit weights. It is imported only once a model has such a weight."""
+"""The codecs of bitsandbytes' 4-bit and 8-bit weights. They import it only for a model that has such weights."""
 
 import copy
 from collections.abc import Mapping

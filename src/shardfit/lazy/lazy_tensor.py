@@ -25,6 +25,8 @@ from shardfit.distributed.devices import is_host
 from shardfit.lazy import streaming
 from shardfit.lazy.own_weights import OwnWeights, new_value
 from shardfit.lazy.sources import Stored, TensorSource, cast, files_of, read_into, same_values
+from shardfit.models.codec import DATA
+from shardfit.models.encoding import decoded, encoding_of, plain_parts
 from shardfit.patching import torch_patches
 from shardfit.patching.patcher import AppliedPatches
 from shardfit.torch_private import Operator
@@ -175,6 +177,9 @@ def leave_unread(parameter: torch.Tensor) -> None:
 def materialize_parameter(parameter: "LazyTensor", done: Callable[[int], None] | None = None) -> None:
     """Load a parameter and turn the same object into an ordinary one, so that optimizers need not be told."""
     value = parameter.lazy_storage.keep(done)
+    if encoding_of(parameter):
+        _materialize_quantized(parameter)
+        return
     with torch.inference_mode(False):
         real = nn.Parameter(value, parameter.requires_grad)
     if not isinstance(parameter, nn.Parameter):
@@ -184,6 +189,23 @@ def materialize_parameter(parameter: "LazyTensor", done: Callable[[int], None] |
     if torch_private.become(parameter, real):
         del parameter.lazy_storage
         vars(parameter).pop(torch_private.PARAMETER_MARK, None)
+
+
+def _materialize_quantized(weight: "LazyTensor") -> None:
+    """It becomes a weight of its library's own class. If a view refers to it, such a weight takes its place."""
+    encoding = encoding_of(weight)
+    assert encoding
+    with torch.inference_mode(False):
+        real, parts = decoded(weight), plain_parts(weight)
+        ordinary = nn.Parameter(parts[DATA], False)
+    if torch_private.become(weight, ordinary):
+        del weight.lazy_storage
+        vars(weight).pop(torch_private.PARAMETER_MARK, None)
+        real = encoding.decode(parts, weight)
+    if encoding.layer is not None:
+        own = torch_private.own_parameters(encoding.layer)
+        own.update({name: real for name, standing in own.items() if standing is weight})
+        encoding.codec.bind(encoding.layer, real)
 
 
 def _on_value(name: str) -> Callable[..., Any]:

@@ -18,7 +18,7 @@ class ModelBytes:
     """One copy of a model, unsharded."""
 
     weights: int
-    unshardable: int = 0  # buffers and quantized weights
+    unshardable: int = 0  # buffers, and quantized weights that have no codec
     trainable: int = 0  # the gradients, if it is trained
     gradients: int = 0  # of the weights that an optimizer is known to hold
     state: int = 0  # of the optimizers that are known

@@ -12,6 +12,7 @@ from shardfit.fsdp.sharded_parameter import ShardedParameter, current
 from shardfit.fsdp.wrap_policy import find_units, is_shardable
 from shardfit.memory.estimates import ModelBytes
 from shardfit.train.optimizers import WeightState, library_of
+from shardfit.models.encoding import stored_bytes
 from shardfit.train.policy import HALF, TrainingPolicy
 
 _ADAMW_MOMENTS = 2
@@ -110,4 +111,4 @@ def with_training(
 
 
 def _total(tensors: Iterable[torch.Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors)
+    return sum(map(stored_bytes, tensors))

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from shardfit.models.adapter import adapter_for
+from shardfit.models.encoding import stored_bytes
 
 LARGE_LAYER = 16 * 2**20  # bytes. Outside the blocks, such a layer is worth a collective in a model of any size
 _LISTS = (nn.ModuleList, nn.Sequential)
@@ -37,4 +38,5 @@ def has_forward(module: nn.Module) -> bool:
 
 
 def bytes_of(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors)
+    """With the scales of those that are quantized."""
+    return sum(map(stored_bytes, tensors))

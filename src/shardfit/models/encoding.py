@@ -91,7 +91,9 @@ class _Encoded:
         twin = dataclasses.replace(encoding, attributes=attributes, layer=layer)
         data = super().__deepcopy__(memo)  # type: ignore[misc]
         if hasattr(data, "as_plain_tensor"):
-            return encode(data, twin.with_parts({name: copy.deepcopy(part.detach()) for name, part in twin.parts.items()}))
+            return encode(
+                data, twin.with_parts({name: copy.deepcopy(part.detach()) for name, part in twin.parts.items()})
+            )
         parts = {name: _plain(part).to(data.device, copy=True) for name, part in encoding.parts.items()}
         return twin.decode({DATA: _plain(data), **parts})
 
@@ -111,6 +113,11 @@ def encode(tensor: torch.Tensor, encoding: Encoding) -> Any:
         _set_class(tensor, _encoded_class(type(tensor), encoding.kind))
     vars(tensor).update(encoding.attributes, **{_ENCODING: encoding})
     return tensor
+
+
+def encode_like(tensor: torch.Tensor, weight: torch.Tensor) -> Any:
+    """For a tensor that stands for any weight, as its shard or its gathered value does."""
+    return encode(tensor, encoding) if (encoding := encoding_of(weight)) else tensor
 
 
 def take_apart(weight: torch.Tensor, layer: nn.Module) -> None:
@@ -138,7 +145,12 @@ def parts_of(weight: torch.Tensor) -> dict[str, torch.Tensor]:
 def decoded(weight: torch.Tensor) -> nn.Parameter:
     """The library's own weight for an encoded one. While its unit runs, it is a view of the gathered parts."""
     encoding: Encoding = vars(weight)[_ENCODING]
-    return encoding.decode({name: _plain(part) for name, part in parts_of(weight).items()})
+    return encoding.decode(plain_parts(weight))
+
+
+def plain_parts(weight: torch.Tensor) -> dict[str, torch.Tensor]:
+    """As ordinary tensors: those that are lazy are loaded, and those that are sharded are gathered."""
+    return {name: _plain(part) for name, part in parts_of(weight).items()}
 
 
 def _plain(part: torch.Tensor) -> torch.Tensor:

@@ -51,6 +51,14 @@ def adopt_shards(unit: Any) -> None:
         group._validate_cpu_offload_params = lambda: None  # an offloaded shard reports the GPU
 
 
+def gather_without_cast(dtensor: Any) -> None:
+    """Exempt a DTensor that FSDP has adopted from its unit's mixed precision."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    parameter = vars(dtensor)[HOLDER]()
+    parameter.init_dtype_attrs = lambda policy: type(parameter).init_dtype_attrs(parameter, MixedPrecisionPolicy())
+
+
 def release_local_shard(dtensor: Any) -> None:
     """Make FSDP drop the local shard that a DTensor had before its dtype changed. `adopt_new_dtypes` must follow."""
     if HOLDER in vars(dtensor) and (parameter := vars(dtensor)[HOLDER]()):

@@ -39,6 +39,14 @@ def make_wrapper(cls: type[T], like: torch.Tensor, device: torch.device) -> T:
         )
 
 
+def inner_tensors(tensor: Any) -> list[torch.Tensor]:
+    """The tensors that a traceable subclass wraps, or else the tensor itself."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    wrapped = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [inner for each in wrapped if isinstance(each, torch.Tensor) for inner in inner_tensors(each)]
+
+
 def without_subclass_functions() -> AbstractContextManager[None]:
     context: AbstractContextManager[None] = torch._C.DisableTorchFunctionSubclass()
     return context

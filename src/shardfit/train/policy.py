@@ -15,6 +15,7 @@ from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy
 
 from shardfit import torch_private
 from shardfit.fsdp.wrap_policy import is_shardable
+from shardfit.models.encoding import is_quantized
 from shardfit.spec.parallel_plan import ParallelPlan
 from shardfit.spec.training import DeepSpeed, Training
 
@@ -67,6 +68,8 @@ class TrainingPolicy:
 def apply_precision(model: nn.Module, policy: TrainingPolicy, evaluation_mode: bool) -> None:
     """Give a model's weights the types that the policy says. It reads no lazy weight."""
     for weight in filter(is_shardable, model.parameters()):
+        if is_quantized(weight):
+            continue
         if policy.weights_dtype and weight.dtype in (*HALF, torch.float32):
             weight.data = weight.data.to(policy.weights_dtype)
         elif policy.trained_in_float32 and weight.requires_grad and weight.dtype in HALF and not evaluation_mode:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from shardfit.integrations.transformers import quantization
 from shardfit.lazy.lazy_tensor import LazyStorage, lazy_parameter, resolved_device
 from shardfit.lazy.materialize import load_when_run
 from shardfit.lazy.sources import Stored
@@ -35,15 +36,28 @@ def load_lazily(load: Loader, model: nn.Module, tensors: Mapping[str, Stored], l
     }
     for stored in tensors.values():
         stored.file.may_map = not load_config.disable_mmap
-    result = _convert(load, model, traced, load_config)
-    report = result[0]
+    device = resolved_device(next(iter((load_config.device_map or {"": cpu}).values())))
+    with quantization.deferred(model, load_config, device):
+        result = _convert(load, model, traced, load_config, load_config.hf_quantizer)
+        _make_lazy(model, device)
+        _require_converted(load, model, tensors, load_config, result[0])
+    load_when_run(model)
+    return result
+
+
+def _require_converted(
+    load: Loader, model: nn.Module, tensors: Mapping[str, Stored], load_config: LoadStateDictConfig, report: Any
+) -> None:
     if report.mismatched_keys and not load_config.ignore_mismatched_sizes:
         raise _mismatch(load, model, tensors, load_config, report.mismatched_keys)
     for name, text in report.conversion_errors.items():  # transformers keeps only the text of an exception
         if misfit := re.search(rf"\.{CheckpointError.__name__}: (.*)", text):
             raise CheckpointError(f"{misfit[1]} to make {name}. {_SAME_ORIGIN}.")
+    if report.conversion_errors:
+        raise NotLazyError("transformers' conversion of its weights needs their values")
 
-    device = resolved_device(next(iter((load_config.device_map or {"": cpu}).values())))
+
+def _make_lazy(model: nn.Module, device: torch.device) -> None:
     for module in model.modules():
         own = [*module.named_parameters("", False, False), *module.named_buffers("", False, False)]
         for name, tensor in own:
@@ -54,10 +68,6 @@ def load_lazily(load: Loader, model: nn.Module, tensors: Mapping[str, Stored], l
                     value = LazyStorage(tensor.source, device).peek()
                 value._is_hf_initialized = True
                 setattr(module, name, value)
-    if report.conversion_errors:
-        raise NotLazyError("transformers' conversion of its weights needs their values")
-    load_when_run(model)
-    return result
 
 
 def refuse_absent(load: Loader, model: nn.Module, absent: Mapping[str, str], load_config: LoadStateDictConfig) -> None:
@@ -85,10 +95,14 @@ def without_progress_bars() -> Iterator[None]:
 
 
 def _convert(
-    load: Loader, model: nn.Module, tensors: Mapping[str, torch.Tensor], load_config: LoadStateDictConfig
+    load: Loader,
+    model: nn.Module,
+    tensors: Mapping[str, torch.Tensor],
+    load_config: LoadStateDictConfig,
+    quantizer: Any = None,
 ) -> Any:
     with without_progress_bars(), torch.inference_mode(False), torch.no_grad():
-        return load(model, tensors, None, dataclasses.replace(load_config, device_map=None, hf_quantizer=None))
+        return load(model, tensors, None, dataclasses.replace(load_config, device_map=None, hf_quantizer=quantizer))
 
 
 def _targets(load: Loader, model: nn.Module, name: str, load_config: LoadStateDictConfig) -> set[str]:

@@ -22,6 +22,7 @@ import torch
 from shardfit.distributed.context import context
 from shardfit.distributed.node_lock import node_lock
 from shardfit.integrations import patches
+from shardfit.integrations.transformers import quantization
 from shardfit.integrations.transformers.conversion import load_lazily, refuse_absent, without_progress_bars
 from shardfit.lazy.materialize import occupy_devices
 from shardfit.lazy.progress import shows_progress
@@ -31,6 +32,7 @@ from shardfit.patching.patcher import AppliedPatches, Function, Patcher
 from shardfit.spec.errors import CheckpointError
 from shardfit.spec.job import current_assignment
 from shardfit.spec.notices import announce
+from shardfit.spec.sizes import format_size
 from shardfit.weights.index import absent_tensors, read_index, require_files, require_index
 
 if TYPE_CHECKING:
@@ -127,11 +129,16 @@ def _find_shards(original: Function, name: str, index_path: str, **kwargs: objec
 
 
 def _plan_devices(
-    original: Function, model: object, device_map: object, max_memory: object, hf_quantizer: object, *more: object
+    original: Function,
+    model: PreTrainedModel,
+    device_map: object,
+    max_memory: object,
+    hf_quantizer: object,
+    *more: object,
 ) -> object:
     if isinstance(device_map, str):
         claim, opened = claim_device.get(), _opened.get()
-        if claim and hf_quantizer is None and opened and not isinstance(opened[1], str):
+        if claim and opened and not isinstance(opened[1], str) and not quantization.obstacle(model, hf_quantizer):
             return {"": claim()}
         occupy_devices()  # "auto" and the like go by free memory
     return original(model, device_map, max_memory, hf_quantizer, *more)
@@ -173,8 +180,8 @@ def _load_weights(
     try:
         if isinstance(contents, str):
             raise NotLazyError(contents)
-        if load_config.hf_quantizer is not None:
-            raise NotLazyError("it is quantized")
+        if obstacle := quantization.obstacle(model, load_config.hf_quantizer):
+            raise NotLazyError(obstacle)
         if len(devices) > 1 or "disk" in devices:
             raise NotLazyError("its device map spreads or offloads it")
         return load_lazily(original, model, contents, load_config)
@@ -186,7 +193,11 @@ def _load_weights(
                 f"note: every rank loads {load_config.pretrained_model_name_or_path} whole, because {reason}. "
                 "If the host is short of memory, load it inside `with shardfit.one_rank_at_a_time():`."
             )
-    return load_now()
+    result = load_now()
+    if load_config.hf_quantizer is not None:
+        held = format_size(quantization.held_bytes(model))
+        announce(f"note: {load_config.pretrained_model_name_or_path} takes {held} on each rank as it is loaded.")
+    return result
 
 
 def _is_sharded_by_others(load_config: LoadStateDictConfig) -> bool:

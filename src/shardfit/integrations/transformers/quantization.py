@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from shardfit import torch_private
 from shardfit.lazy.quantized import deserialize_lazily, quantize_lazily
 from shardfit.lazy.sources import files_of
 from shardfit.models.codec import codec_for
-from shardfit.models.encoding import encoding_of
+from shardfit.models.encoding import encoding_of, stored_tensors
 from shardfit.patching.patcher import Patcher
 from shardfit.spec.errors import CheckpointError
 
@@ -33,6 +34,12 @@ def obstacle(model: nn.Module, quantizer: Any) -> str | None:
         method = quantizer.quantization_config.quant_method
         return f"it is quantized with {getattr(method, 'value', method)}, which shardfit cannot shard"
     return next(filter(None, (codec.obstacle(weight) for codec, weight in owned)), None)
+
+
+def held_bytes(model: nn.Module) -> int:
+    """Formats keep their values in weights, in buffers, or inside a tensor subclass."""
+    tensors = [part for tensor in (*model.parameters(), *model.buffers()) for part in stored_tensors(tensor)]
+    return sum(inner.nbytes for tensor in tensors for inner in torch_private.inner_tensors(tensor))
 
 
 @contextlib.contextmanager
