@@ -48,7 +48,7 @@ def answer(generation: Generation) -> None:
     batches = [prompting.padded(model, [token_ids[index] for index in group]) for group in groups]
 
     placement = request_from()
-    if not materialize.unread_bytes(model):  # a quantized model, which every rank has had to load
+    if not materialize.unread_bytes(model):  # such as a GPTQ model, which every rank has had to load
         placement = dataclasses.replace(placement, layout=REPLICATE.name)
     tokens = max(len(ids) * (ids.shape[1] + new_tokens) for ids in (batch["input_ids"] for batch in batches))
     AutoPlacement(model, device, InferenceOptions(placement, tokens=tokens, batches=len(batches))).settle()

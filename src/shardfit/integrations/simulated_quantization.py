@@ -3,19 +3,49 @@
 import functools
 import importlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
+from shardfit.lazy.lazy_tensor import lazy_parameter
+from shardfit.lazy.quantized import lazy_weight
+from shardfit.models.codec import DATA
+from shardfit.models.encoding import encoding_of, take_apart
 from shardfit.patching.import_hooks import after_import
 from shardfit.patching.patcher import Patcher
 from shardfit.simulate.context import SimulatedContext
+from shardfit.simulate.fake_storage import fake_like
 
 _FUSED_ROWS = 4  # up to which every GPU multiplies without a dequantized weight. For more, that depends on the card
 
 
 def simulate_quantization(simulation: SimulatedContext) -> None:
     after_import("bitsandbytes", functools.partial(_imitate_kernels, simulation))
+
+
+def blank_twin(weight: torch.Tensor, layer: nn.Module, device: torch.device) -> nn.Parameter:
+    """A lazy weight in the same format, which refers to no real memory. `weight` is left taken apart."""
+    take_apart(weight, layer)
+    encoding = encoding_of(weight)
+    assert encoding
+    parts = {
+        name: lazy_parameter(_Blank(tuple(part.shape), part.dtype), device, False)
+        for name, part in {DATA: weight, **encoding.parts}.items()
+    }
+    return lazy_weight(encoding.with_parts(parts), parts[DATA])
+
+
+@dataclass(frozen=True)
+class _Blank:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    divisible: bool = True
+
+    def read(self, start: int, stop: int, device: torch.device) -> torch.Tensor:
+        meta = torch.empty((stop - start, *self.shape[1:]) if self.shape else (), dtype=self.dtype, device="meta")
+        return fake_like(meta, device)
 
 
 def _imitate_kernels(simulation: SimulatedContext, bitsandbytes: Any) -> None:

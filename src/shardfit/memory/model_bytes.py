@@ -11,8 +11,8 @@ from torch import nn
 from shardfit.fsdp.sharded_parameter import ShardedParameter, current
 from shardfit.fsdp.wrap_policy import find_units, is_shardable
 from shardfit.memory.estimates import ModelBytes
-from shardfit.train.optimizers import WeightState, library_of
 from shardfit.models.encoding import stored_bytes
+from shardfit.train.optimizers import WeightState, library_of
 from shardfit.train.policy import HALF, TrainingPolicy
 
 _ADAMW_MOMENTS = 2

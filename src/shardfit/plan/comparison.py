@@ -136,9 +136,9 @@ def _deepspeed(models: list[_Model], planner: Planner, request: Request, reasons
 
 def _measure(planner: Planner) -> list[_Model]:
     work, found = planner.work, []
-    traces.enter(work, planner.hardware, planner.variables, ParallelPlan("replicate"))
+    device = traces.enter(work, planner.hardware, planner.variables, ParallelPlan("replicate")).device
     for number, is_trained in work.held_models:
-        model = traces.load_model(work, source := planner.sources[number], is_trained)
+        model = traces.load_model(work, source := planner.sources[number], is_trained, device)
         weights = list(model.parameters())
         trained = [weight for weight in weights if weight.requires_grad]
         sizes = [f(group) for group in (weights, trained) for f in (_count, _bytes)]

@@ -10,6 +10,7 @@ from shardfit.spec.errors import UsageError
 
 MOST_CONFIG_BYTES = 16 * 2**20
 MOST_LAYERS = 2048
+_BITSANDBYTES = "bitsandbytes"
 _MOST_SIZE = 2**24
 _LAYERS = re.compile(r"(num|n)_(hidden_)?layers?|(en|de)coder_layers")
 _SIZES = re.compile(r"(hidden|vocab)_size|n_embd|d_model|num_(attention|key_value)_heads|n_heads?|num_labels")
@@ -55,9 +56,10 @@ def _check(written: dict[str, Any], shown: str) -> None:
     """Some config classes make a list as long as the number of layers, so an absurd one must not reach them."""
     parts = [written]
     for part in parts:  # which grows by the configs of towers, such as text_config
-        if part.get("quantization_config"):
+        if (method := _quantization_method(part)) not in (None, _BITSANDBYTES):
             raise UsageError(
-                f"{shown} is quantized, and its kernels cannot be traced. Plan the model that it was made from."
+                f"{shown} is quantized with {plain(method)}, and only bitsandbytes' kernels can be traced. "
+                "Plan the model that it was made from, with --quantize for a format of about that size."
             )
         parts += [value for key, value in part.items() if key.endswith("_config") and isinstance(value, dict)]
         for key, size in part.items():
@@ -66,6 +68,14 @@ def _check(written: dict[str, Any], shown: str) -> None:
             least = int(part is written and not key.endswith(("coder_layers", "labels")))
             if most and isinstance(size, int) and not least <= size <= most:
                 raise UsageError(f"the config.json of {shown} gives {key} as {size}, which no model has. Correct it.")
+
+
+def _quantization_method(part: dict[str, Any]) -> str | None:
+    if not (settings := part.get("quantization_config")):
+        return None
+    settings = settings if isinstance(settings, dict) else {}
+    is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")  # older configs name no method
+    return _BITSANDBYTES if is_bitsandbytes else str(settings.get("quant_method", "an unnamed method"))
 
 
 def _download(name: str, revision: str | None) -> str:

@@ -45,6 +45,10 @@ class Source:
         return asked or (str(self.dtype).removeprefix("torch.") if self.dtype else None)
 
     @property
+    def is_quantized(self) -> bool:
+        return any(getattr(part, "quantization_config", None) for part in (self.config, self.text))
+
+    @property
     def is_headless(self) -> bool:
         return self.model_class is _mapped(self.config, _HEADLESS) and not self.model_class.can_generate()
 

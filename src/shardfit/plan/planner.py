@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import importlib.util
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,10 @@ class Planner:
     def __post_init__(self) -> None:
         if self.work.lora_rank:
             importlib.import_module("peft")  # once, and not in every trace
+        if quantized := [source.name for source in self.sources if source.is_quantized or self.work.quantize]:
+            if not importlib.util.find_spec("bitsandbytes"):
+                raise UsageError(f"planning {quantized[0]} quantized needs bitsandbytes: pip install bitsandbytes")
+            importlib.import_module("bitsandbytes")
         if self.work.trains:
             importlib.import_module(OPTIMIZERS[self.work.optimizer].library)
 

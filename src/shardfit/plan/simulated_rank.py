@@ -10,6 +10,7 @@ from shardfit.distributed.devices import is_host
 from shardfit.inference.pipeline.simulated import simulate_inference
 from shardfit.integrations.diffusers import simulated_loading as simulated_diffusers
 from shardfit.integrations.simulated_optimizers import simulate_optimizers
+from shardfit.integrations.simulated_quantization import simulate_quantization
 from shardfit.integrations.substitute import substitute_on_import
 from shardfit.integrations.transformers import simulated_generate, simulated_loading
 from shardfit.integrations.trl.simulated import simulate_trl
@@ -57,6 +58,7 @@ def become_rank(
     simulate_inference(entered)
     simulate_optimizers(entered)
     simulate_trl(entered)
+    simulate_quantization(entered)
     return entered
 
 

@@ -9,7 +9,7 @@ import torch
 from accelerate.utils import DistributedDataParallelKwargs
 from accelerate.utils.deepspeed import DummyOptim
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from shardfit.inference.placement import AutoPlacement, InferenceOptions
 from shardfit.integrations.accelerate.accelerator import Accelerator
@@ -46,7 +46,7 @@ def trace_training(
     handlers = [DistributedDataParallelKwargs(find_unused_parameters=True)] * work.leaves_weights_unused
     accelerator = Accelerator(kwargs_handlers=handlers)
     held = [(sources[number], is_trained) for number, is_trained in work.held_models]
-    models = [load_model(work, source, is_trained) for source, is_trained in held]
+    models = [load_model(work, source, is_trained, device) for source, is_trained in held]
     optimizers = _optimizers(work, models)
     prepared = accelerator.prepare(*models, *optimizers, None)
     batches = {model: _batch(work, source, device) for model, (source, _) in zip(prepared, held, strict=False)}
@@ -82,11 +82,17 @@ def enter(work: Work, hardware: Hardware, variables: Mapping[str, str], plan: Pa
     return entered
 
 
-def load_model(work: Work, source: Source, trained: bool) -> PreTrainedModel:
-    attention = {"attn_implementation": work.attention} if work.attention else {}
+def load_model(work: Work, source: Source, trained: bool, device: torch.device) -> PreTrainedModel:
+    settings: dict[str, object] = {"attn_implementation": work.attention} if work.attention else {}
+    if work.quantize or source.is_quantized:
+        if trained and not work.lora_rank:
+            raise UsageError(f"{source.name} is quantized, so only an adapter can be trained. Give --lora-rank.")
+        settings["device_map"] = {"": device}
+    if work.quantize and not source.is_quantized:
+        settings["quantization_config"] = _quantization_config(work, source)
     try:
         model = source.model_class.from_pretrained(
-            source.name, dtype=work.dtype or "auto", revision=work.revision, **attention
+            source.name, dtype=work.dtype or "auto", revision=work.revision, **settings
         )
     except ShardfitError:
         raise
@@ -109,6 +115,18 @@ def load_model(work: Work, source: Source, trained: bool) -> PreTrainedModel:
                 f"LoRA finds no layer to adapt in {source.name}. Give --lora-targets from {','.join(sorted(layers))}."
             ) from None
     return model.train()
+
+
+def _quantization_config(work: Work, source: Source) -> BitsAndBytesConfig:
+    """4-bit layers compute in the type of the other weights."""
+    if work.quantize == "int8":
+        return BitsAndBytesConfig(load_in_8bit=True)
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type=work.quantize,
+        bnb_4bit_use_double_quant=work.double_quant,
+        bnb_4bit_compute_dtype=source.type_name(work.dtype),
+    )
 
 
 def _supply_token_ids(model: PreTrainedModel) -> None:
@@ -169,7 +187,7 @@ def trace_generation(
 ) -> tuple[ParallelPlan, list[Trace]]:
     """For a process of its own. Several models are held together, and generate one after another."""
     device = enter(work, hardware, variables, plan).device
-    models = [load_model(work, source, trained=False) for source in sources]
+    models = [load_model(work, source, trained=False, device=device) for source in sources]
     for model, source in zip(models, sources, strict=True):
         if not model.can_generate():
             raise UsageError(

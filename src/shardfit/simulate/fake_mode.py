@@ -117,7 +117,9 @@ class FakeMode(torch_private.DispatchMode):
         for result in outputs:
             if result.is_source and (written := tensors[result.source or 0]).shape != result.like.shape:
                 has_values &= _resize(written, result.like)
-        if has_values and all(r.source is not None or values.keeps_values(r.like, guessed) for r in outputs):
+        if has_values and all(
+            r.source is not None or values.keeps_values(r.like, guessed, device == GPU) for r in outputs
+        ):
             real = _really(op, args, kwargs, guessed)
         computed = (
             (leaf for leaf in torch_private.leaves(real) if isinstance(leaf, torch.Tensor))

@@ -31,8 +31,10 @@ def untraceable(op: object) -> UntraceableError:
     )
 
 
-def keeps_values(like: Like, guessed: bool) -> bool:
+def keeps_values(like: Like, guessed: bool, on_gpu: bool = False) -> bool:
     count = like.nbytes // like.dtype.itemsize
+    if like.dtype in (torch.uint8, torch.int8) and (guessed or on_gpu):  # a quantized weight, and no pickled object
+        return count <= _MOST_FLOATS
     if like.dtype.is_floating_point or like.dtype.is_complex:
         return count <= (_MOST_GUESSED_FLOATS if guessed else _MOST_FLOATS)
     return count <= _MOST_INTEGERS

@@ -18,6 +18,7 @@ from shardfit.fsdp.slots import place
 from shardfit.fsdp.wrap_policy import slots_of
 from shardfit.integrations import bitsandbytes
 from shardfit.integrations.simulated_optimizers import simulate_optimizers
+from shardfit.integrations.simulated_quantization import blank_twin, simulate_quantization
 from shardfit.integrations.transformers.simulated_generate import shorten_generation
 from shardfit.integrations.transformers.simulated_loading import do_without_flash_package
 from shardfit.integrations.trl.simulated import simulate_trl
@@ -28,6 +29,7 @@ from shardfit.memory.applicability import NamedTechniques
 from shardfit.memory.batch_sample import TensorSample
 from shardfit.memory.budgets import Budgets
 from shardfit.memory.registry import ModelRegistry, registry
+from shardfit.models.encoding import is_quantized, why_whole
 from shardfit.simulate import context, fake_storage, training_loop
 from shardfit.simulate.memory_tracker import tracker
 from shardfit.simulate.own_weights import SimulatedFiles
@@ -98,6 +100,7 @@ class DryRun:
     def _enter(self) -> context.SimulatedContext:
         entered = context.enter(self.topology, self.architecture)
         simulate_optimizers(entered)
+        simulate_quantization(entered)
         if self.step:
             simulate_trl(entered)
             shorten_generation(sys.modules["transformers.generation.utils"], entered.phases)
@@ -130,7 +133,10 @@ class DryRun:
         files = SimulatedFiles()
         for model in self.models:
             for weight, slots in slots_of(model).items():
-                if type(weight) not in (nn.Parameter, LazyTensor):
+                if weight not in twins and is_quantized(weight) and not why_whole(weight):
+                    self._kept.append(dict(vars(slots[0][0])))
+                    twins[weight] = blank_twin(weight, slots[0][0], device)
+                elif weight not in twins and type(weight) not in (nn.Parameter, LazyTensor):
                     raise UntraceableError(f"{type(model).__name__} has weights of the class {type(weight).__name__}")
                 if weight not in twins and (source := unread_source(weight)):
                     twins[weight] = lazy_parameter(source, fake_storage.CPU, weight.requires_grad)

@@ -27,7 +27,7 @@ from shardfit.integrations.transformers.conversion import load_lazily, refuse_ab
 from shardfit.lazy.materialize import occupy_devices
 from shardfit.lazy.progress import shows_progress
 from shardfit.lazy.sources import Stored
-from shardfit.lazy.weight_files import NotLazyError, open_checkpoint
+from shardfit.lazy.weight_files import NotLazyError, announce_not_lazy, open_checkpoint
 from shardfit.patching.patcher import AppliedPatches, Function, Patcher
 from shardfit.spec.errors import CheckpointError
 from shardfit.spec.job import current_assignment
@@ -186,13 +186,7 @@ def _load_weights(
             raise NotLazyError("its device map spreads or offloads it")
         return load_lazily(original, model, contents, load_config)
     except NotLazyError as reason:
-        if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-            announce(f"note: {load_config.pretrained_model_name_or_path} is loaded at once, because {reason}.")
-        else:
-            announce(
-                f"note: every rank loads {load_config.pretrained_model_name_or_path} whole, because {reason}. "
-                "If the host is short of memory, load it inside `with shardfit.one_rank_at_a_time():`."
-            )
+        announce_not_lazy(str(load_config.pretrained_model_name_or_path), str(reason))
     result = load_now()
     if load_config.hf_quantizer is not None:
         held = format_size(quantization.held_bytes(model))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shardfit.integrations.transformers import pretrained
+from shardfit.integrations.transformers import pretrained, quantization
 from shardfit.patching.patcher import Patcher
 from shardfit.simulate import kernels
 from shardfit.simulate.checkpoint_io import empty_checkpoint
@@ -43,10 +43,12 @@ def _choose_dtype(original: Callable[..., Any], dtype: Any, files: Any, config: 
 def _load(
     original: Callable[..., Any], model: Any, state: Any, files: Any, load_config: Any, *args: Any, **kw: Any
 ) -> Any:
-    if load_config.hf_quantizer is not None:
-        raise UntraceableError(f"a quantized model cannot be traced: its kernels are outside torch. {NO_FORECAST}")
+    if obstacle := quantization.obstacle(model, load_config.hf_quantizer):
+        raise UntraceableError(f"{type(model).__name__} cannot be traced, because {obstacle}. {NO_FORECAST}")
     if files or state is not None:
         return original(model, state, files, load_config, *args, **kw)
+    if load_config.hf_quantizer is not None:
+        load_config.hf_quantizer.pre_quantized = False  # the checkpoint that is made up has no scales
     saved, _ = model.config.get_config_dict(
         load_config.pretrained_model_name_or_path, **load_config.download_kwargs or {}
     )
