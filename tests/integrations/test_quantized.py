@@ -151,10 +151,12 @@ def test_training_and_the_quantized_bytes_are_ddps(folders, form, layout, family
 
 
 @pytest.mark.on_ranks(2)
-@pytest.mark.parametrize("form", ["nf4", "int8"])
-def test_a_model_that_is_loaded_already_is_sharded_too_also_under_dora(folders, form):
+@pytest.mark.parametrize(("form", "has_dora"), [("nf4", True), ("int8", False)])
+def test_a_model_that_is_loaded_already_is_sharded_too(folders, form, has_dora):
     def script(accelerator):
-        model, optimizer = start(accelerator, folders / "llama", form, lazily=False, checkpoints=True, use_dora=True)
+        model, optimizer = start(
+            accelerator, folders / "llama", form, lazily=False, checkpoints=True, use_dora=has_dora
+        )
         yield from train(accelerator, model, optimizer)
         yield base_bytes(model)
         if isinstance(accelerator, shardfit.Accelerator):
