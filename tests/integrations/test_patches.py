@@ -46,6 +46,7 @@ def test_every_target_in_the_registry_is_changed(report):
     unmet = {patches.STEP_COUNTER, patches.TRL_LOADING, patches.CHECKPOINT_ROTATION, patches.EMPTY_WEIGHTS}
     unmet.add(patches.torch_patches.INNER_CHECKPOINTS)
     unmet.add(patches.torch_patches.PARAMETER_DATA)  # a host that is nearly full: tests/lazy/test_own_weights.py
+    unmet.add(patches.TRL_KERNEL)  # tests/train/test_lazy_logits.py
     unmet.add(patches.TRL_OFFLOAD)  # which needs TRL, as test_trainer.py has it
     assert report["training"]["applied"] == sorted(patch.name for patch in patches.PATCHES if patch not in unmet)
     assert patches.CHECKPOINT_CLEANUP.name not in report["trained"]["applied"]

@@ -6,6 +6,7 @@ import gc
 import io
 import operator
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import shardfit
+from shardfit.integrations.transformers import trl_kernel
+from shardfit.patching.patcher import Patcher
 from shardfit.train.chunked_logits.operations import project
 
 BATCH, LENGTH, WIDTH, WORDS = 3, 23, 8, 101
@@ -334,6 +337,12 @@ def transformers_(x, g):
 def test_the_losses_of_libraries_are_chunked(use, capsys):
     assert_same(outcome(use, project), outcome(use, F.linear), 1e-5)
     assert "whole logits" not in capsys.readouterr().err
+
+
+def test_trls_kernel_is_not_chosen_for_lazy_logits_in_float32():
+    trl_kernel.patch_kernel_choice(Patcher(), utils := SimpleNamespace(_supports_trl_loss_kernel=lambda _: True))
+    kinds = (project, torch.float32), (project, torch.bfloat16), (F.linear, torch.float32)
+    assert [utils._supports_trl_loss_kernel(Given(*kind).logits()) for kind in kinds] == [False, True, True]
 
 
 def test_many_uses_add_to_one_float32_gradient():

@@ -126,6 +126,12 @@ TRL_LOADING = Patch(
     'without a group, its trainers load a model that is given by name with device_map="auto"',
     ("trl.*.create_model_from_path",),
 )
+TRL_KERNEL = Patch(
+    "TRL's kernel for log-probabilities",
+    Releases("trl", "1.0", "1.20"),
+    "it reads the memory of whole logits, and TRL's own torch code for the same values can be chunked",
+    ("trl.trainer.utils._supports_trl_loss_kernel",),
+)
 TRL_OFFLOAD = Patch(
     "TRL's activation offload",
     Releases("trl", "1.0", "1.20"),

@@ -16,6 +16,7 @@ def substitute_on_import() -> None:
     after_import("transformers.integrations.deepspeed", _deepspeed_integration)
     after_import("transformers.training_args", _training_args)
     after_import("transformers.trainer", _trainer)
+    after_import("trl.trainer.utils", _trl_utils)
     after_import("diffusers.models.modeling_utils", _diffusers_models)
 
 
@@ -73,3 +74,9 @@ def _trainer(module: ModuleType) -> None:
     applied = context().get(AppliedPatches)
     applied.apply(patches.TRAINER, trainer.patch_trainer, module.Trainer)
     applied.apply(patches.EVALUATION, evaluation.patch_evaluation, module)
+
+
+def _trl_utils(module: ModuleType) -> None:
+    from shardfit.integrations.transformers import trl_kernel
+
+    context().get(AppliedPatches).apply(patches.TRL_KERNEL, trl_kernel.patch_kernel_choice, module)
