@@ -32,7 +32,7 @@ def with_free(device, host):
 
     context().get(evaluation.Evaluations).notes.clear()
     with (
-        mock.patch.object(evaluation._Evaluation, "free", free),
+        mock.patch.object(evaluation._EvaluationLoop, "free", free),
         mock.patch.object(evaluation, "_SMALL", 256),
         mock.patch.object(host_batches, "PIECE_BYTES", 2**14),
         contextlib.redirect_stderr(io.StringIO()),
@@ -53,7 +53,7 @@ def assert_identical(actual, expected):
 
 def filled(kind, widths, concatenates=True, known=True, steps=None):
     evaluations = context().get(evaluation.Evaluations)
-    running = evaluation._Evaluation(ParallelRequest(), torch.device("cpu"), len(widths) if known else None, steps)
+    running = evaluation._EvaluationLoop(ParallelRequest(), torch.device("cpu"), len(widths) if known else None, steps)
     with mock.patch.object(evaluations, "running", running):
         kept, random = kind(concatenates, padding_index=-100), torch.Generator().manual_seed(0)
     for step, width in enumerate(widths, 1):

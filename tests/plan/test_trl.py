@@ -33,10 +33,11 @@ def test_the_plan_of_dpo_holds_what_trl_holds(model, tmp_path):
     assert sum(planned.devices[0].usage.peaks["backward"].values()) == pytest.approx(sum(real.values()), rel=0.03)
 
 
-def test_dpo_with_precomputed_references_and_offloaded_activations(model, tmp_path):
-    settings = "precompute_ref_log_probs=true activation_offloading=true"
-    outcome = rehearsed(model, tmp_path, f"DPO 1024 {settings}", gpus="A10", layout="replicate").outcome
-    assert outcome.hosts[0].usage.peaks["forward"]["activations"] >= 4 * 1024 * 1024 * 4  # a block's input
+def test_dpo_with_precomputed_references_holds_one_model(model, tmp_path):
+    outcome = rehearsed(
+        model, tmp_path, "DPO 128 precompute_ref_log_probs=true", gpus="A10", layout="replicate"
+    ).outcome
+    assert 2 * (held := outcome.devices[0].usage.peaks["save"])["weights"] == pytest.approx(held["optimizer"], rel=0.01)
 
 
 def test_grpo_is_traced_at_its_longest_completions_by_auto_too(model, tmp_path, capfd):

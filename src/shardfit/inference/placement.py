@@ -41,6 +41,7 @@ from shardfit.lazy import materialize
 from shardfit.lazy.lazy_tensor import lazy_parameters, unread_source
 from shardfit.lazy.progress import loading_bar
 from shardfit.machine.allocator import return_freed_memory, trim_heap
+from shardfit.memory import holdings
 from shardfit.memory.budgets import measure_rank
 from shardfit.memory.per_pass.unprepared import UnpreparedHeads
 from shardfit.models.adapter import adapter_for
@@ -311,6 +312,7 @@ class AutoPlacement:
         mesh = ranks.mesh_for(ZERO3, ranks.topology_of([rank.node for rank in measured]), self.device.type)
         with loading_bar(sharding.own_unread_bytes(self.model, mesh)) as done:
             sharding.shard_model(self.model, sharding.Sharding(ParallelPlan(ZERO3.name), mesh, self.device), done)
+        holdings.announce_placed(self.model, ParallelPlan(ZERO3.name))
         return ZERO3
 
 

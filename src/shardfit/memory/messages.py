@@ -29,6 +29,10 @@ def announce_decision(names: Sequence[str], decision: Decision, policy: Training
         *(f"{each.noun} is added ({each.flag} {each.off} overrides)" for each in plan.differences(decision.given)),
         *(f"not {other}: {_up_to(tightest(choice.options[other]))}" for other in plans[: plans.index(plan)]),
     ]
+    if streamed := decision.streamed:
+        lines.append(f"{format_size(streamed)} of weights that are not prepared have no room, and stay in their files")
+    elif waiting := decision.candidates.waiting.weights:
+        lines.append(f"{format_size(waiting)} of weights that are not prepared count as whole on each rank")
     announce("\n  ".join(lines))
     assumed = any(size.assumed_state for size, _ in decision.candidates.job(plan))
     warn_if_tight(plan, choice.need, assumed, choice.is_traced)

@@ -20,7 +20,7 @@ from shardfit.inference.placement import release
 from shardfit.lazy import materialize
 from shardfit.lazy.progress import loading_bar
 from shardfit.machine.allocator import return_freed_memory
-from shardfit.memory import messages, weight_watch
+from shardfit.memory import holdings, messages, weight_watch
 from shardfit.memory.applicability import require_applied
 from shardfit.memory.candidates import Decision, Reviser
 from shardfit.memory.heap import Heap
@@ -42,15 +42,12 @@ _DATA_PARALLEL = ("NO", "MULTI_CPU", "MULTI_GPU")
 
 def needs_placing(accelerator: Accelerator, model: nn.Module) -> bool:
     """Not if it has a layout, or if the script, transformers or Accelerate has its own plan for it."""
-    if (
-        registry().layout_of(model)
-        or isinstance(model, DistributedDataParallel)
-        or accelerator.verify_device_map(model)
-    ):
+    if registry().layout_of(model):
         return False
-    if registry().layout_of(accelerator.unwrap_model(model, keep_torch_compile=False)):
+    if registry().layout_of(inner := accelerator.unwrap_model(model, keep_torch_compile=False)):
         return False
-    if any(isinstance(weight, DTensor) and not isinstance(weight, ShardedParameter) for weight in model.parameters()):
+    if reason := _own_plan(accelerator, model):
+        holdings.announce_left_alone(inner, reason)
         return False
     release(model)
     if accelerator.distributed_type in _DATA_PARALLEL and not accelerator.parallelism_config:
@@ -58,7 +55,18 @@ def needs_placing(accelerator: Accelerator, model: nn.Module) -> bool:
     if materialize.unread_bytes(model):
         announce(f"note: {type(model).__name__} is left to Accelerate's own plugin, and every rank loads all of it")
         materialize.materialize_model(model)
+    holdings.announce_left_alone(inner, "it is left to Accelerate's own plugin, which has not yet run")
     return False
+
+
+def _own_plan(accelerator: Accelerator, model: nn.Module) -> str | None:
+    if isinstance(model, DistributedDataParallel):
+        return "the script has wrapped it in DDP itself"
+    if accelerator.verify_device_map(model):
+        return "its device map has placed it"
+    if any(isinstance(weight, DTensor) and not isinstance(weight, ShardedParameter) for weight in model.parameters()):
+        return "the script or transformers has distributed it, and shardfit adds nothing"
+    return None
 
 
 def place_models(
@@ -143,6 +151,8 @@ def _apply(
         )
     require_applied(applied, request, device)
     messages.announce_applied(applied)
+    for model in models:
+        holdings.announce_placed(model, plan)
     if plan.sharding.sharded:
         if accelerator.ddp_handler and str(accelerator.ddp_handler.comm_hook) != "no":
             announce("note: DistributedDataParallelKwargs.comm_hook has no effect on a sharded model")

@@ -42,7 +42,7 @@ _GATHER_COPIES = 3  # gloo's buffer, the ranks' tensors, and their concatenation
 
 
 @dataclass
-class _Evaluation:
+class _EvaluationLoop:
     request: ParallelRequest
     device: torch.device
     batches: int | None  # None for a loader without a length
@@ -77,7 +77,7 @@ class Evaluations:
     """A component of the context."""
 
     def __init__(self) -> None:
-        self.running: _Evaluation | None = None
+        self.running: _EvaluationLoop | None = None
         self.notes: dict[str, str] = {}  # by where the outputs went
 
 
@@ -88,7 +88,7 @@ def patch_evaluation(patcher: Patcher, trainer: ModuleType) -> None:
 
 def _within_memory(original: Function, trainer: Any, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
     accelerator, evaluations = trainer.accelerator, context().get(Evaluations)
-    evaluation = _Evaluation(
+    evaluation = _EvaluationLoop(
         getattr(accelerator, "_request", None) or request_from(),
         accelerator.device,
         len(dataloader) if has_length(dataloader) else None,
@@ -103,7 +103,7 @@ def _within_memory(original: Function, trainer: Any, dataloader: Any, *args: Any
 
 
 @contextlib.contextmanager
-def _gathering_within_memory(trainer: Any, evaluation: _Evaluation) -> Iterator[None]:
+def _gathering_within_memory(trainer: Any, evaluation: _EvaluationLoop) -> Iterator[None]:
     """Only for Accelerate's gathering of tensors. With `batch_eval_metrics`, the metric gets them on the device."""
     gather, accelerator = trainer.gather_function, trainer.accelerator
     is_plain = getattr(getattr(gather, "func", gather), "__self__", None) is accelerator
@@ -118,7 +118,7 @@ def _gathering_within_memory(trainer: Any, evaluation: _Evaluation) -> Iterator[
             trainer.gather_function = gather
 
 
-def _gather(evaluation: _Evaluation, gather: Function, ranks: int, batch: Any, **options: Any) -> Any:
+def _gather(evaluation: _EvaluationLoop, gather: Function, ranks: int, batch: Any, **options: Any) -> Any:
     """A gathered batch may exceed the device. The ranks' batches have one shape, so they all vote or none does."""
     leaves = _leaves(batch)
     size = ranks * sum(leaf.nbytes for leaf in leaves) if all(map(torch.is_tensor, leaves)) and not options else 0
@@ -176,7 +176,7 @@ class KeptOutputs(EvalLoopContainer):
         self.arrays = arrays[0] if self.do_nested_concat else arrays
         return self.arrays
 
-    def _project(self, evaluation: _Evaluation, leaves: list[torch.Tensor]) -> bool:
+    def _project(self, evaluation: _EvaluationLoop, leaves: list[torch.Tensor]) -> bool:
         """Returns whether the projection has grown. Without a length, it is to the next power of two."""
         batches = max(evaluation.batches or 0, self._seen) if evaluation.batches else 2 ** self._seen.bit_length()
         self._largest = max(self._largest, sum(leaf.nbytes for leaf in leaves))
