@@ -242,6 +242,22 @@ def test_the_schedule_takes_the_cheapest_settings_that_fit(room, counts):
     assert tuple(sum(each[place] != PLAIN[place] for each in settings) for place in range(3)) == counts
 
 
+def test_no_more_is_offloaded_than_there_is_room_for():
+    call = Upcoming(BlockCost(10, 100, 0, 10), BlockCost(10, 30, 0, 10), PLAIN, False, True, 0)
+    settings = RestOfPass([call] * 8, 0, 0).cheapest(0, Allowed(True, "cpu", True, offload_room=25))
+    assert [each.offload_activations for each in settings] == ["cpu"] * 2 + ["none"] * 6
+
+
+def test_a_named_offload_needs_a_checkpoint(tmp_path):
+    context().provide(NamedTechniques, NamedTechniques())
+    accelerator = shardfit.Accelerator(recompute="none", offload_activations="disk", offload_dir=tmp_path)
+    model, tokens = accelerator.prepare(llama()), torch.ones(2, 8, dtype=torch.long)
+    with pytest.raises(UsageError, match="--offload-activations disk has nothing to move"):
+        accelerator.backward(model(tokens, labels=tokens).loss)
+    model.gradient_checkpointing_enable()
+    accelerator.backward(model(tokens, labels=tokens).loss)
+
+
 def test_nothing_is_turned_on_that_would_not_lower_the_peak():
     call = Upcoming(BlockCost(1, 10, 0, 1), BlockCost(1, 3, 0, 1), PLAIN, False, True, 1000)
     assert RestOfPass([call] * 8, 0, 0).cheapest(0, Allowed(True, "cpu", True)) == [PLAIN] * 8

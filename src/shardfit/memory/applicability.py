@@ -10,7 +10,7 @@ from shardfit.distributed.devices import is_host
 from shardfit.spec.errors import UsageError
 from shardfit.spec.notices import announce
 from shardfit.spec.parallel_plan import ParallelRequest
-from shardfit.train import chunked_logits
+from shardfit.train import activation_offload, chunked_logits
 from shardfit.train.parallelize import Applied
 
 _NO_BLOCKS = "it has no repeated blocks, such as the layers in an nn.ModuleList or nn.Sequential"
@@ -21,6 +21,7 @@ class NamedTechniques:
     """A component of the context."""
 
     have_worked: set[str] = field(default_factory=set)  # for some model of the job
+    awaited_offload: tuple[str, int] | None = None  # the flag's value, and the checkpoints met before `prepare()`
     only_tried: set[str] = field(default_factory=set)  # a search has named them for its trace, and not the user
 
     def is_users(self, name: str, request: ParallelRequest) -> bool:
@@ -39,5 +40,21 @@ def require_applied(applied: Sequence[Applied], request: ParallelRequest, device
                 f"{technique.flag} {request.techniques[technique.name]} cannot be applied to {type(model).__name__}: "
                 f"{reason}. Leave the flag out."
             )
+    if named.is_users("offload_activations", request) and request.techniques.get("recompute") == "none":
+        is_on = any(technique.name == "offload_activations" for technique, _, _ in applied)
+        place = request.techniques["offload_activations"]
+        named.awaited_offload = (place, activation_offload.checkpoints_met()) if is_on else None
     if is_host(device) and request.techniques.get("offload_activations") == "cpu":
         announce("note: --offload-activations cpu saves nothing on CPU ranks. disk does, with --offload-dir")
+
+
+def require_offloaded() -> None:
+    """Before a backward pass. Only by then is it known whether the model has checkpoints of its own."""
+    named = context().get(NamedTechniques)
+    if named.awaited_offload:
+        (place, before), named.awaited_offload = named.awaited_offload, None
+        if activation_offload.checkpoints_met() == before:
+            raise UsageError(
+                f"--offload-activations {place} has nothing to move: it takes the inputs of recomputed blocks, and the "
+                "model has no gradient checkpointing of its own. Leave out --recompute none."
+            )

@@ -64,15 +64,20 @@ class HostStore(OffloadStore):
 
     def _grow(self, size: int) -> int:
         missing = size - self._starts[-1]
-        if missing > (available := available_memory()):  # pinned memory cannot be swapped out
+        # Pinned memory cannot be swapped out. Of a budget, each rank gets an equal part.
+        room = self.room_to_grow() if context().get(OffloadSettings).host_memory else available_memory()
+        try:
+            for nbytes in slab_sizes(missing) if missing <= room else ():
+                self._slabs.append(torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True))
+                self._starts.append(self._starts[-1] + nbytes)
+        except RuntimeError:  # the driver could pin no more
+            room = 0
+        if self._starts[-1] < size:
             raise ShardfitError(
                 f"the host has no room for the offloaded activations. This rank needs at least {format_size(size)} "
-                f"for them, and can have {format_size(self._starts[-1] + available)}. "
+                f"for them, and can have {format_size(self._starts[-1] + room)}. "
                 "Use --offload-activations disk, with --offload-dir."
             )
-        for nbytes in slab_sizes(missing):
-            self._slabs.append(torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True))
-            self._starts.append(self._starts[-1] + nbytes)
         return self._starts[-1]
 
 

@@ -21,6 +21,8 @@ class Stores:
 
     def find(self, where: Place, device: torch.device) -> OffloadStore | None:
         """None for the host if the device is the host, and for the disk if no folder was named."""
+        if device.type != "cpu" and device.index is None:  # as the Accelerator of a single process has it
+            device = torch.device(device.type, torch.accelerator.current_device_index())
         key = where, device, offload_folder() if where == "disk" else None
         if key not in self._stores and not (where == "cpu" and is_host(device)) and (store := self._open(*key)):
             self._stores[key] = store

@@ -18,6 +18,7 @@ from shardfit.memory.per_pass.heads import HeadChooser
 from shardfit.memory.per_pass.notices import PassNotices
 from shardfit.memory.per_pass.schedule import Allowed, RestOfPass, Upcoming
 from shardfit.memory.per_pass.step_log import LoggedCall, StepLog
+from shardfit.offload.stores import Place
 from shardfit.spec.allowances import ALLOCATOR_SLACK
 from shardfit.spec.layout import Topology
 from shardfit.spec.parallel_plan import TECHNIQUES, ParallelPlan, ParallelRequest
@@ -176,13 +177,13 @@ class PassChooser:
         return Upcoming(whole, tiled, least, inputs.is_checkpointed, not block.kind.writes_to_inputs, gradients)
 
     def _allowed(self, inputs: int) -> Allowed:
-        """Offloading goes to the first place with room for so many bytes, or else to one with room for some."""
+        """Offloading goes to the first place with room for so many bytes, or else to the one with more."""
         named, device = self._rules.named, self._free.device
         if "offload_activations" in named:
             return Allowed("recompute" not in named, "none", "tile" not in named)
-        host, disk = activation_offload.room("cpu", device), activation_offload.room("disk", device)
-        place = "cpu" if host >= inputs else "disk" if disk > host else "cpu" if host else "none"
-        return Allowed("recompute" not in named, place, "tile" not in named)  # type: ignore[arg-type]
+        host, disk = (activation_offload.room(place, device) / _MARGIN for place in ("cpu", "disk"))
+        place: Place = "cpu" if host >= min(inputs, disk) else "disk"
+        return Allowed("recompute" not in named, place, "tile" not in named, host if place == "cpu" else disk)
 
     def _announce(self, calls: list[LoggedCall[_BlockRecord]], inputs: BlockInputs, free: int) -> None:
         """What the blocks have beyond their least settings, which `prepare()` has announced."""

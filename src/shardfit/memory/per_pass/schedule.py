@@ -5,6 +5,8 @@ the same with tiling. The earliest blocks go first, because the backward pass ha
 """
 
 import bisect
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -21,6 +23,7 @@ class Allowed(NamedTuple):
     recompute: bool
     offload: Literal["none", "cpu", "disk"]
     tile: bool
+    offload_room: float = math.inf  # bytes
 
 
 class Upcoming(NamedTuple):
@@ -63,7 +66,8 @@ class RestOfPass:
 
     def cheapest(self, room: int, allowed: Allowed) -> list[BlockSetting]:
         """If nothing fits, the cheapest of those that come nearest."""
-        steps = len(self.calls) * (1 if allowed.offload == "none" else 2)
+        totals = list(itertools.accumulate(call.cost.input for call in self.calls))
+        steps = len(self.calls) + (allowed.offload != "none") * bisect.bisect(totals, allowed.offload_room)
         tiles = (False, True) if allowed.tile else (False,)
         lowest = {tile: self.peak(self._settings(steps, tile, allowed)) for tile in tiles}
         target = room if min(lowest.values()) <= room else min(lowest.values()) / _WORTH_THE_TIME

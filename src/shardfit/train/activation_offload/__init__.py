@@ -29,6 +29,7 @@ class _Offloaded:
         self.stores = context().get(Stores)
         self.by_storage: weakref.WeakValueDictionary[int, OffloadedStorage] = weakref.WeakValueDictionary()
         self.newest: _Inputs = []
+        self.checkpoints = 0
         self.is_copying = False  # the newest may still be on the device
 
 
@@ -38,7 +39,10 @@ def offload(where: Place, blocks: int = 1) -> int:
     Anywhere else it does nothing, and neither if saved-tensor hooks around the checkpoint have taken its inputs.
     `blocks` is how many the model has, for the error of a place that has no room.
     """
-    if torch_private.in_backward_pass() or not (inputs := _worth_moving(torch_private.checkpoint_inputs())):
+    if torch_private.in_backward_pass():
+        return 0
+    _state().checkpoints += 1
+    if not (inputs := _worth_moving(torch_private.checkpoint_inputs())):
         return 0
     finish()
     try:
@@ -58,6 +62,11 @@ def finish() -> None:
     if state.is_copying and not torch_private.in_backward_pass():
         state.is_copying = False
         _release(state.newest)
+
+
+def checkpoints_met() -> int:
+    """How often `offload` has been called in a forward pass."""
+    return _state().checkpoints
 
 
 def room(where: Place, device: torch.device) -> int:
