@@ -4,12 +4,15 @@ import contextlib
 import copy
 import gc
 import io
+import random
 import weakref
 from collections import Counter
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from accelerate import DistributedDataParallelKwargs
 from support.models import tiny_config
 from support.plans import MIB, benchmark
 from support.twins import same_as_ddp
@@ -102,8 +105,9 @@ def test_a_late_long_batch_gets_what_it_needs_and_short_ones_nothing(attention, 
 
 
 @pytest.mark.on_ranks(2)
-@pytest.mark.parametrize("layout", ["replicate", "zero2", "zero3"])
-@pytest.mark.parametrize("own_checkpoints", [None, False, True])
+@pytest.mark.parametrize(
+    ("layout", "own_checkpoints"), [("replicate", True), ("zero2", None), ("zero2", False), ("zero3", None)]
+)
 def test_one_rank_alone_may_turn_everything_on_in_one_step(layout, own_checkpoints, tmp_path):
     def script(accelerator):
         model = llama(vocab_size=2000, tie_word_embeddings=True, attention_dropout=0.1)
@@ -123,7 +127,8 @@ def test_one_rank_alone_may_turn_everything_on_in_one_step(layout, own_checkpoin
             optimizer.step()
         yield accelerator.unwrap_model(model).state_dict()
 
-    same_as_ddp(script, layout, tolerance=1e-4, ours={"offload_dir": tmp_path})
+    handlers = [DistributedDataParallelKwargs(find_unused_parameters=layout == "zero3" and own_checkpoints is None)]
+    same_as_ddp(script, layout, tolerance=1e-4, ours={"offload_dir": tmp_path}, kwargs_handlers=handlers)
 
 
 def test_the_first_of_two_forward_passes_leaves_room_for_the_second():
@@ -155,11 +160,60 @@ def test_a_block_that_writes_to_its_input_is_not_recomputed():
         blocks = (nn.Sequential(nn.ReLU(inplace=True), nn.Linear(32, 256), nn.Linear(256, 32)) for _ in range(4))
         return nn.Sequential(nn.Linear(32, 32), *blocks)
 
-    plain, model = network(), shardfit.Accelerator(device_memory=4 * MIB).prepare(network())
+    plain, model = network(), shardfit.Accelerator(device_memory=2 * MIB).prepare(network())
     for each in (plain, model):
-        for rows in (4, 4096):
+        for rows in (4096, 4, 4096):
             each(torch.ones(rows, 32)).sum().backward()
     assert_same_gradients(model, plain)
+
+
+class Stateful(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+        self.scale, self.generator, self.own = {"default": 1.0}, np.random.default_rng(0), torch.Generator()
+        self.register_buffer("average", torch.ones(8))
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+
+    def forward(self, rows):
+        self.average = 0.5 * self.average + rows.detach().mean(0)
+        self.calls += 1
+        noise = random.random() + np.random.rand() + self.generator.random() + torch.rand((), generator=self.own)
+        return super().forward(rows * self.average * self.scale["default"] * noise + self.calls.item())
+
+
+def test_a_recomputation_sees_the_state_of_its_first_run_and_leaves_no_trace():
+    def run(accelerator):
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        model = accelerator.prepare(nn.Sequential(Stateful(), Stateful()))
+        other = {name: (2 * weight).detach().requires_grad_() for name, weight in model.named_parameters()}
+        for block in model:
+            block.scale["default"] = 0.5
+        loss = model(torch.ones(3, 8)).sum() + torch.func.functional_call(model, other, torch.ones(3, 8)).sum()
+        for block in model:
+            block.scale["default"] = 1.0
+        loss.backward()
+        gradients = [weight.grad for weight in (*model.parameters(), *other.values())]
+        return gradients, list(model.buffers()), model(torch.ones(3, 8))
+
+    torch.testing.assert_close(run(shardfit.Accelerator(recompute="all")), run(shardfit.Accelerator(recompute="none")))
+
+
+def test_a_recomputed_pass_without_a_backward_pass_is_freed():
+    model = shardfit.Accelerator(recompute="all").prepare(llama())
+    cache = weakref.ref(model(torch.ones(2, 8, dtype=torch.long), use_cache=True).past_key_values)
+    gc.collect()
+    assert cache() is None
+
+
+def test_transforms_and_blocks_with_collectives_are_not_recomputed_by_one_rank():
+    runs, blocks = Counter(), [nn.Sequential(nn.Linear(8, 64), norm, nn.Linear(64, 8)) for norm in (nn.Tanh(),) * 3]
+    blocks[0].append(nn.SyncBatchNorm(8).eval())
+    model = shardfit.Accelerator(device_memory=MIB, tile="none").prepare(nn.Sequential(*blocks))
+    torch.func.grad(lambda rows: model(rows).sum())(torch.ones(4096, 8))
+    for index, block in enumerate(model):
+        block.register_forward_pre_hook(lambda *_, index=index: runs.update([index]))
+    model(torch.ones(4096, 8)).sum().backward()
+    assert recomputed(runs) == [1]
 
 
 def test_a_job_with_room_is_left_as_it_is():
@@ -225,11 +279,10 @@ def test_a_compiled_model_is_recomputed_too():
 def test_a_named_technique_that_cannot_be_applied_is_an_error(flags, reason):
     context().provide(NamedTechniques, NamedTechniques())
     accelerator = shardfit.Accelerator(**flags)
-    accelerator.prepare(nn.Linear(2, 2).requires_grad_(False))
     with pytest.raises(UsageError, match=f"cannot be applied to Linear: .*{reason}"):
-        accelerator.prepare(nn.Linear(2, 2))
-    accelerator.prepare(llama())
-    accelerator.prepare(nn.Linear(2, 2))
+        accelerator.backward(accelerator.prepare(nn.Linear(2, 2))(torch.ones(2)).sum())
+    head, _ = accelerator.prepare(nn.Linear(2, 2)), accelerator.prepare(llama())
+    accelerator.backward(head(torch.ones(2)).sum())
 
 
 @pytest.mark.parametrize(

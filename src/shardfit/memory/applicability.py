@@ -21,6 +21,7 @@ class NamedTechniques:
     """A component of the context."""
 
     have_worked: set[str] = field(default_factory=set)  # for some model of the job
+    errors: dict[str, str] = field(default_factory=dict)  # unless a model that is prepared later takes the technique
     awaited_offload: tuple[str, int] | None = None  # the flag's value, and the checkpoints met before `prepare()`
     only_tried: set[str] = field(default_factory=set)  # a search has named them for its trace, and not the user
 
@@ -29,14 +30,14 @@ class NamedTechniques:
 
 
 def require_applied(applied: Sequence[Applied], request: ParallelRequest, device: torch.device) -> None:
-    """A frozen model is no reason: the technique may be meant for one that is prepared later."""
+    """At `prepare()`. `require_effects` raises the errors. A frozen model is no reason for one."""
     named = context().get(NamedTechniques)
     named.have_worked |= {technique.name for technique, _, parts in applied if parts}
     for technique, model, _ in applied:
         is_trainable = any(weight.requires_grad for weight in model.parameters())
         if is_trainable and named.is_users(technique.name, request) and technique.name not in named.have_worked:
             reason = chunked_logits.why_not(model) if technique.part == "head" else _NO_BLOCKS
-            raise UsageError(
+            named.errors[technique.name] = (
                 f"{technique.flag} {request.techniques[technique.name]} cannot be applied to {type(model).__name__}: "
                 f"{reason}. Leave the flag out."
             )
@@ -48,9 +49,13 @@ def require_applied(applied: Sequence[Applied], request: ParallelRequest, device
         announce("note: --offload-activations cpu saves nothing on CPU ranks. disk does, with --offload-dir")
 
 
-def require_offloaded() -> None:
-    """Before a backward pass. Only by then is it known whether the model has checkpoints of its own."""
+def require_effects() -> None:
+    """Before a backward pass. By then all models are prepared, and have shown any checkpoints of their own."""
     named = context().get(NamedTechniques)
+    while named.errors:
+        name, error = named.errors.popitem()
+        if name not in named.have_worked:
+            raise UsageError(error)
     if named.awaited_offload:
         (place, before), named.awaited_offload = named.awaited_offload, None
         if activation_offload.checkpoints_met() == before:

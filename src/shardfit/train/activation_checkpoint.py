@@ -1,11 +1,10 @@
 """`--recompute`: a block keeps only its inputs, and runs again in the backward pass.
 
-The second run must see what the first saw, and leave no trace. So it gets copies of what a block changes as it runs:
-transformers' key-value cache, and buffers such as running statistics. torch restores the random state.
+The second run must see what the first saw, and leave no trace. So it gets a copy of transformers' key-value cache, and
+the block's state as it was (`block_state.py`).
 """
 
 import copy
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,36 +12,37 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from shardfit import torch_private
+from shardfit.train.block_state import BlockState
 
 
-def recomputed(block: nn.Module, call: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-    """`call(*args, **kwargs)`. Only the checkpoint holds the tensors among those, so that they can be offloaded."""
+def recomputed(
+    block: nn.Module, call: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any], may_write: bool
+) -> object:
+    """`call(*args, **kwargs)`. Only the checkpoint holds the tensors among those, so that they can be offloaded.
+
+    If the block `may_write` to its hidden states, the checkpoint gets a copy of them.
+    """
     given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
     tensors = {key: value for key, value in given.items() if isinstance(value, torch.Tensor)}
     keys, positional = list(tensors), len(args)
-    others = {key: None if key in tensors else value for key, value in given.items()}
-    as_before = _copy_caches(others)
-    buffers = [buffer for part in block.modules() for buffer in torch_private.own_persistent_buffers(part)]
-    before, runs = [buffer.clone() for buffer in buffers], itertools.count()
+    copied = [key for key, tensor in tensors.items() if may_write and tensor.is_floating_point()][:1]
+    tensors |= {key: tensors[key].detach().clone().requires_grad_(tensors[key].requires_grad) for key in copied}
+    others = _copy_caches({key: None if key in tensors else value for key, value in given.items()})
+    state, first = BlockState(block), [given]  # which the graph must not keep: a cache in it refers to the graph
 
-    def call_with(rest: dict[Any, Any], values: tuple[torch.Tensor, ...]) -> object:
-        named = rest | dict(zip(keys, values, strict=True))
+    def call_with(named: dict[Any, Any]) -> object:
         return call(*[named.pop(index) for index in range(positional)], **named)
 
     def run(*values: torch.Tensor) -> object:
-        if next(runs) == 0:
-            return call_with(others, values)
-        now = [buffer.data for buffer in buffers]
-        for buffer, value in zip(buffers, before, strict=True):
-            buffer.data = value.clone()
-        try:
-            return call_with(_copy_caches(as_before), values)
-        finally:
-            for buffer, value in zip(buffers, now, strict=True):
-                buffer.data = value
+        if first:
+            return call_with(first.pop())
+        again = {key: value.clone() if key in copied else value for key, value in zip(keys, values, strict=True)}
+        with state.restored():
+            return call_with(_copy_caches(others) | again)
 
-    return checkpoint(run, *tensors.values(), use_reentrant=False)
+    output = checkpoint(run, *tensors.values(), use_reentrant=False)
+    state.after_first_run()
+    return output
 
 
 def cached_tensors(value: object, in_cache: bool = False) -> Iterator[torch.Tensor]:

@@ -43,6 +43,7 @@ class BlockCall:
     is_enclosed: bool  # in a checkpoint of the model's
     on_save: Callable[[torch.Tensor], None] | None = None  # is shown what the first run saves in a checkpoint
     blocks: int = 1  # of its model
+    may_write: bool = False  # to its hidden states
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -154,7 +155,8 @@ def _run(call: Callable[..., object], given: BlockCall, setting: BlockSetting) -
     inside = _Inside(given, setting)
     try:
         if setting.recompute and torch.is_grad_enabled() and not given.is_checkpointed:
-            return recomputed(given.block, functools.partial(inside.call, call, True), given.args, given.kwargs)
+            checkpointed = functools.partial(inside.call, call, True)
+            return recomputed(given.block, checkpointed, given.args, given.kwargs, given.may_write)
         return inside.call(call, given.is_enclosed, *given.args, **given.kwargs)
     finally:
         inside.end_first_run()

@@ -31,7 +31,7 @@ from shardfit.integrations.accelerate import ddp_settings, plugins, prepare
 from shardfit.integrations.deepspeed.engine import DeepSpeedRun
 from shardfit.integrations.trl.step import TrainerStep
 from shardfit.memory.activation_estimate import ActivationEstimate
-from shardfit.memory.applicability import require_offloaded
+from shardfit.memory.applicability import require_effects
 from shardfit.memory.budgets import Sizes, request_from
 from shardfit.memory.heap import Heap
 from shardfit.memory.registry import registry
@@ -216,7 +216,7 @@ class Accelerator(AccelerateAccelerator):
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         context().get(Heap).before_backward()
-        require_offloaded()
+        require_effects()
         if self._deepspeed.stepper is None:
             return super().backward(loss, **kwargs)  # type: ignore[no-any-return]
         steps = self.gradient_accumulation_steps if kwargs.pop("scale_wrt_gas", True) else 1

@@ -14,8 +14,7 @@ from shardfit.train.block_calls import BlockCall
 
 _MOST_SAMPLES = 16  # of a kind of block
 _FLOAT32 = 4
-# Before any measurement: a layer saves about its input and its output, and attention has a head for so many features.
-_SAVED_PER_WIDTH, _FEATURES_PER_HEAD = 1.25, 32
+_SAVED_PER_WIDTH = 1.25  # before any measurement: a layer saves about its input and its output
 
 
 class BlockInputs(NamedTuple):
@@ -63,7 +62,6 @@ class BlockCost(NamedTuple):
     saved: int  # besides the input. Recomputing frees it
     lasting: int  # which recomputing does not free: a cache, and autocast's copies of weights
     largest: int  # of the saved tensors
-    unseen: int = 0  # what attention may take on top, as long as nothing has been measured
     is_measured: bool = False  # on these very inputs
 
     @property
@@ -120,8 +118,7 @@ class BlockKind:
         row = inputs.tokens * inputs.itemsize
         saved = int(_SAVED_PER_WIDTH * row * sum(map(sum, self._matrices)))
         largest = max(row * max((long for _, long in self._matrices), default=0), inputs.elements * _FLOAT32)
-        scores = inputs.tokens * inputs.length * -(-inputs.features // _FEATURES_PER_HEAD) * _FLOAT32
-        return BlockCost(inputs.nbytes, saved, 0, largest, unseen=scores)
+        return BlockCost(inputs.nbytes, saved, 0, largest)
 
     def add(self, inputs: BlockInputs, tiled: bool, measurement: "Measurement") -> None:
         sample = _SavedBytes(cache=measurement.cached)

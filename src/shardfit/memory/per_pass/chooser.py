@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from shardfit import torch_private
 from shardfit.distributed.context import context
 from shardfit.fsdp.sharded_parameter import current
+from shardfit.fsdp.wrap_policy import find_units
 from shardfit.memory.candidates import Decision
 from shardfit.memory.estimates import certain_bytes
 from shardfit.memory.free_memory import FreeMemory
@@ -26,6 +28,7 @@ from shardfit.train import activation_offload
 from shardfit.train.block_calls import PLAIN, BlockCall, BlockSetting, planned_settings
 
 _MARGIN = 1 + 1.5 * ALLOCATOR_SLACK  # the rest is for what lies between the blocks
+_UNMEASURED = 2  # an estimate may be so many times too low
 _AS_LARGE = 0.9  # as the traced batch
 
 
@@ -49,6 +52,7 @@ class _BlockRecord:
     kind: BlockKind
     owner: "PassChooser"
     index: int
+    has_collectives: bool  # which a second run would repeat, so all ranks must agree on it
     weights: int
     trainable: int
 
@@ -69,17 +73,20 @@ class PassChooser:
             self.heads.take_over()
         self._if_large, self._if_small = (planned_settings(plan, len(blocks)) for plan in (rules.plan, rules.given))
         kinds: dict[object, BlockKind] = {}
+        units = {unit.module for unit in find_units(model).units} if rules.plan.sharding.sharded else set()
         self._blocks = []
         for index, block in enumerate(blocks):
             kind = kinds.get(key := BlockKind.key_of(block)) or kinds.setdefault(key, BlockKind(block))
-            self._blocks.append(_BlockRecord(weakref.ref(block), kind, self, index, *_bytes_of(block)))
+            _, *parts = block.modules()
+            has_collectives = any(part in units or isinstance(part, nn.SyncBatchNorm) for part in parts)
+            self._blocks.append(_BlockRecord(weakref.ref(block), kind, self, index, has_collectives, *_bytes_of(block)))
         self._shards = rules.plan.sharding.shards(rules.topology)
         self._in_flight = _bytes_of(model)[1] - sum(block.trainable for block in self._blocks)
         if rules.plan.sharding.sharded:  # a unit as it is received, as it is used, and the next; its gradients twice
             self._in_flight += max((3 * block.weights + 2 * block.trainable for block in self._blocks), default=0)
 
     def __call__(self, call: BlockCall, run: Callable[[BlockSetting], object]) -> object:
-        if (inputs := BlockInputs.of(call)) is None:
+        if torch_private.in_transform() or (inputs := BlockInputs.of(call)) is None:
             return run(call.planned)
         block = self._blocks[call.index]
         if not (call.is_enclosed or (torch.is_grad_enabled() and (block.trainable or inputs.mode[-1]))):
@@ -91,6 +98,7 @@ class PassChooser:
         setting = self._least_for(block, inputs) if is_roomy else self._choose(block, inputs, log)
         is_open = inputs != log.roomy_for or block.kind.is_unknown
         measurement = Measurement(call) if is_open and not block.kind.has_measured(inputs, setting.tile) else None
+        call.may_write = block.kind.is_unknown or block.kind.writes_to_inputs
         output = run(setting)
         if measurement:
             measurement.end(output)
@@ -99,7 +107,7 @@ class PassChooser:
         return output
 
     def _least_for(self, block: _BlockRecord, inputs: BlockInputs) -> BlockSetting:
-        is_large = self._rules.plan_for(inputs.tokens) is self._rules.plan
+        is_large = block.has_collectives or self._rules.plan_for(inputs.tokens) is self._rules.plan
         return (self._if_large if is_large else self._if_small)[block.index]
 
     def _without_graph(self, block: _BlockRecord, inputs: BlockInputs) -> BlockSetting:
@@ -117,10 +125,11 @@ class PassChooser:
         records, rest = self._rest_of_pass(block, inputs, log)
         cost, settings = rest.calls[0].cost, rest.least()
         need = int(_MARGIN * rest.peak(settings))
-        at_most = need + cost.unseen * len(records)
-        free = self._free.for_need(at_most + self.heads.whole_bytes(inputs.tokens))
+        free = self._free.for_need(need + self.heads.whole_bytes(inputs.tokens))
         self.heads.expect(inputs.tokens, free - need)
-        if 2 * at_most <= free or (need <= free and cost.is_measured):
+        if need * (1 if cost.is_measured else _UNMEASURED) <= free:
+            if log.is_unannounced:
+                self._announce(log, [], inputs, free)
             log.roomy_for, log.kept_by_call = inputs, rest.calls[0].kept(settings[0])
             return settings[0]
 
@@ -132,7 +141,9 @@ class PassChooser:
             settings[0] = self._while_measuring(rest, settings[0], room)
         if rest.calls[0].under(settings[0]).is_measured or settings[0][1:] != PLAIN[1:] or len(calls) == 1:
             planned = [LoggedCall(record, inputs, each) for record, each in zip(records, settings, strict=True)]
-            self._announce([*log.calls, *planned], inputs, free)
+            self._announce(log, planned, inputs, free)
+        else:  # the next block knows how many it takes
+            log.is_unannounced = True
         log.kept_by_call = calls[0].kept(settings[0])
         return settings[0]
 
@@ -140,14 +151,9 @@ class PassChooser:
         """The estimate may be far off. A block runs as it is if recomputing the others could make up for that."""
         if "recompute" in self._rules.named:
             return chosen
-        first, *others = [
-            call._replace(cost=call.cost._replace(saved=call.cost.saved + call.cost.unseen)) for call in rest.calls
-        ]
-        recomputed = [call.least._replace(recompute=call.can_recompute) for call in others]
-        if dataclasses.replace(rest, calls=[first, *others]).peak([first.least, *recomputed]) <= room:
-            return first.least
-        is_needed = first.cost.unseen and first.can_recompute and not first.is_checkpointed
-        return chosen._replace(recompute=True) if is_needed else chosen
+        first, *others = rest.calls
+        recomputed = [call.least._replace(recompute=call.least.recompute or call.can_recompute) for call in others]
+        return first.least if rest.peak([first.least, *recomputed]) <= room else chosen
 
     def _rest_of_pass(
         self, block: _BlockRecord, inputs: BlockInputs, log: StepLog[_BlockRecord]
@@ -174,7 +180,8 @@ class PassChooser:
             whole, tiled = (cost._replace(lasting=cost.lasting + block.weights) for cost in (whole, tiled))
         gradients = 0 if plan.shards_on_host else block.trainable // self._shards
         least = self._least_for(block, inputs)
-        return Upcoming(whole, tiled, least, inputs.is_checkpointed, not block.kind.writes_to_inputs, gradients)
+        can_recompute = not (block.kind.writes_to_inputs or block.has_collectives)
+        return Upcoming(whole, tiled, least, inputs.is_checkpointed, can_recompute, gradients)
 
     def _allowed(self, inputs: int) -> Allowed:
         """Offloading goes to the first place with room for so many bytes, or else to the one with more."""
@@ -185,8 +192,11 @@ class PassChooser:
         place: Place = "cpu" if host >= min(inputs, disk) else "disk"
         return Allowed("recompute" not in named, place, "tile" not in named, host if place == "cpu" else disk)
 
-    def _announce(self, calls: list[LoggedCall[_BlockRecord]], inputs: BlockInputs, free: int) -> None:
+    def _announce(
+        self, log: StepLog[_BlockRecord], planned: list[LoggedCall[_BlockRecord]], inputs: BlockInputs, free: int
+    ) -> None:
         """What the blocks have beyond their least settings, which `prepare()` has announced."""
+        calls, log.is_unannounced = [*log.calls, *planned], False
         own = [(block, setting, self._least_for(block, then)) for block, then, setting in calls if block.owner is self]
         parts = {}
         for place, name in enumerate(BlockSetting._fields):

@@ -39,6 +39,7 @@ class StepLog(Generic[B]):
         self.calls: list[LoggedCall[B]] = []
         self.kept = self.kept_by_call = 0  # estimated bytes, of all calls so far and of one like the latest
         self.roomy_for: BlockInputs | None = None  # the rest of the step fits, if its blocks get these inputs
+        self.is_unannounced = False
         self._previous: list[LoggedCall[B]] = []
         self._graph: weakref.ref[_Graph] | None = None
 

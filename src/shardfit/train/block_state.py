@@ -1,0 +1,98 @@
+"""What a block reads besides its arguments, kept so that its second run is like its first and leaves no trace.
+
+That is its modules' attributes, weights and hooks, which a script may change before the backward pass, as PEFT does to
+an adapter's scale; and what the block changes itself: running statistics, recurrent state and random numbers.
+"""
+
+import collections
+import contextlib
+import functools
+import operator
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from shardfit import torch_private
+
+_SMALL = 2**16  # elements. A larger tensor that is not saved with the model is a table or a mask, and stays as it is
+_TABLES = (dict, collections.OrderedDict, list, set)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+
+
+class BlockState:
+    """Take it before the first run, and call `after_first_run`. torch's checkpoint keeps torch's own random state."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._tables: list[tuple[Any, Any]] = []
+        generators: list[Any] = [random, np.random]
+        written: dict[int, torch.Tensor] = {}
+        for module in block.modules():
+            attributes = vars(module)
+            tables = [attributes, *(value for value in attributes.values() if type(value) in _TABLES)]
+            weights = torch_private.own_parameters(module)
+            # FSDP puts the gathered weights in their place for the backward pass.
+            is_sharded = any(isinstance(weight, DTensor) for weight in weights.values())
+            self._tables += [(table, _copy(table)) for table in tables if not (is_sharded and table is weights)]
+            generators += [value for value in attributes.values() if isinstance(value, _GENERATORS)]
+            others = (*module.buffers(recurse=False), *attributes.values())
+            small = [each for each in others if type(each) is torch.Tensor and each.numel() <= _SMALL]
+            for tensor in (*torch_private.own_persistent_buffers(module), *small):
+                if not tensor.requires_grad:
+                    written[id(tensor)] = tensor
+        self._tensors = [(tensor, tensor.clone()) for tensor in written.values()]
+        self._generators = [(get, put, get()) for get, put in map(_state_of, generators)]
+
+    def after_first_run(self) -> None:
+        """A generator that the block has not drawn from is left to other threads."""
+        self._generators = [(get, put, then) for get, put, then in self._generators if not _are_equal(get(), then)]
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as now:
+            for table, contents in self._tables:
+                now.callback(_fill, table, table.copy())
+                _fill(table, contents)
+            for tensor, value in self._tensors:
+                now.callback(setattr, tensor, "data", tensor.data)
+                tensor.data = value.clone()
+            for get, put, state in self._generators:
+                now.callback(put, get())
+                put(state)
+            yield
+
+
+def _copy(table: Any) -> Any:
+    """Without the graphs of the tensors in it, which would tie each pass to the one before."""
+    contents = table.copy()
+    for key, value in table.items() if isinstance(table, dict) else ():
+        if type(value) is torch.Tensor and value.grad_fn:
+            contents[key] = value.detach().requires_grad_()
+    return contents
+
+
+def _fill(table: Any, contents: Any) -> None:
+    if isinstance(table, list):
+        table[:] = contents
+    elif table or contents:
+        if len(table) != len(contents) or not all(map(operator.is_, table, contents)):  # the order of hooks counts
+            table.clear()
+        table.update(contents)
+
+
+def _state_of(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    """How to get it and how to set it."""
+    if isinstance(generator, np.random.Generator):
+        return lambda: generator.bit_generator.state, functools.partial(setattr, generator.bit_generator, "state")
+    if hasattr(generator, "getstate"):
+        return generator.getstate, generator.setstate
+    return generator.get_state, generator.set_state
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    return first.equal(second) if isinstance(first, torch.Tensor) else pickle.dumps(first) == pickle.dumps(second)
