@@ -11,7 +11,7 @@ import operator
 import pickle
 import random
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -41,8 +41,7 @@ class BlockState:
             self._tables += [(table, _copy(table)) for table in tables if not (is_sharded and table is weights)]
             generators += [value for value in attributes.values() if isinstance(value, _GENERATORS)]
             others = (*module.buffers(recurse=False), *attributes.values())
-            small = [each for each in others if type(each) is torch.Tensor and each.numel() <= _SMALL]
-            for tensor in (*torch_private.own_persistent_buffers(module), *small):
+            for tensor in (*torch_private.own_persistent_buffers(module), *filter(_may_be_state, others)):
                 if not tensor.requires_grad:
                     written[id(tensor)] = tensor
         self._tensors = [(tensor, tensor.clone()) for tensor in written.values()]
@@ -65,6 +64,13 @@ class BlockState:
                 now.callback(put, get())
                 put(state)
             yield
+
+
+def _may_be_state(value: object) -> TypeGuard[torch.Tensor]:
+    """Not a view of a gathered weight, whose memory has been freed."""
+    if type(value) is not torch.Tensor or value.is_inference() or not torch_private.has_storage(value):
+        return False
+    return value.numel() <= _SMALL and value.untyped_storage().nbytes() > 0
 
 
 def _copy(table: Any) -> Any:
