@@ -155,9 +155,9 @@ class _LazyProducts(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.linear and len(args) + ("weight" in kwargs) > 1:
-            input, weight, bias = (*args, *(kwargs.get(name) for name in ("input", "weight", "bias")[len(args) :]))
+            input, weight, bias = [*args, *(kwargs.get(name) for name in ("input", "weight", "bias")[len(args) :])]
         elif func in _MATRIX_PRODUCTS and len(args) == 2 and not kwargs:
-            input, weight, bias = *args, None
+            input, weight, bias = args[0], args[1], None
         else:
             return func(*args, **kwargs)
         if type(input) is not Tensor or not isinstance(weight, Tensor) or weight.ndim != 2:

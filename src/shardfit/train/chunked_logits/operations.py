@@ -31,7 +31,11 @@ _ABOUT_THE_TENSOR = names(
     "is_cpu is_meta is_sparse is_nested is_quantized is_mkldnn is_mps is_xpu itemsize nbytes _base retains_grad"
 )
 _FROM_TYPE_AND_DEVICE = names("new_zeros new_ones new_full new_empty new_tensor")
-_FROM_THE_SHAPE = {"expand_as": Tensor.expand, "view_as": Tensor.view, "reshape_as": Tensor.reshape}
+_FROM_THE_SHAPE: dict[str, Function] = {
+    "expand_as": Tensor.expand,
+    "view_as": Tensor.view,
+    "reshape_as": Tensor.reshape,
+}
 _ON_THE_LAST_DIMENSION = {"layer_norm": 1, "rms_norm": 1, "pad": 2}  # if their second argument has this length
 _ABOUT_THE_GRADIENT = names("retain_grad register_hook grad backward")
 
@@ -201,7 +205,7 @@ def _one_hot(original: Function, input: Tensor, num_classes: int = -1) -> Any:
     if torch.compiler.is_compiling() or torch_private.in_transform() or torch.jit.is_tracing():
         return original(input, num_classes)
     latest = context().get(_LatestHead).weight
-    weight = latest and latest()
+    weight = None if latest is None else latest()
     if weight is None or type(input) is not Tensor or input.dtype != torch.int64 or input.device != weight.device:
         return original(input, num_classes)
     vocabulary, width = weight.shape

@@ -218,7 +218,7 @@ def _over_all(name: str, func: Function, logits: LazyLogits, args: Sequence[Any]
 
 def _extreme(func: Function, logits: LazyLogits) -> Tensor:
     """Its gradient is divided evenly among all entries that reach it."""
-    rows = func(logits, logits.axis)
+    rows: Tensor = func(logits, logits.axis)
     extreme: Tensor = func(rows.detach())
     if not rows.requires_grad:
         return extreme

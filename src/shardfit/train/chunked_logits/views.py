@@ -87,7 +87,7 @@ def reshape(func: Function, logits: LazyLogits, args: Sequence[object], kwargs: 
 
 def parts_of(index: object, device: torch.device) -> tuple[Any, ...] | None:
     """Only ints, slices, None, `...` and ordinary tensors. None for an index that has anything else."""
-    parts = []
+    parts: list[object] = []
     for part in index if isinstance(index, tuple) else (index,):
         is_sequence = isinstance(part, list | tuple | range) and all(isinstance(n, numbers.Integral) for n in part)
         if (is_sequence and len(part)) or isinstance(part, np.ndarray):
@@ -114,8 +114,8 @@ def rows_and_columns(logits: LazyLogits, parts: tuple[Any, ...]) -> tuple[tuple[
     if not logits.is_by_rows or left < 0 or len(ellipses) > 1:
         return None
     place = ellipses[0] if ellipses else len(parts)
-    *leading, last = *parts[:place], *[slice(None)] * left, *parts[place + 1 :]
-    return (tuple(leading), last) if _dimensions_of(last) == 1 else None
+    parts = parts[:place] + (slice(None),) * left + parts[place + 1 :]
+    return (parts[:-1], parts[-1]) if _dimensions_of(parts[-1]) == 1 else None
 
 
 def _dimensions_of(part: object) -> int:
