@@ -1,7 +1,10 @@
 """transformers' Trainer, and TRL's trainers: the same losses and files under every layout and config."""
 
+import contextlib
+import io
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from support.twins import as_if_launched_with
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Trainer, TrainingArguments
 
+from shardfit.memory import batch_sample
 from shardfit.spec.parallel_plan import ParallelPlan
 from shardfit.spec.training import Training
 
@@ -173,3 +177,37 @@ def test_the_libraries_own_activation_offload(option, checkpoints, tmp_path):
     assert_same(outcome(trainer := make(True), "zero3"), expected)
     is_ours = option == "trl" and trainer.accelerator.device.type == "cuda"
     assert trainer.accelerator._request.techniques.get("offload_activations") == ("cpu" if is_ours else None)
+
+
+@pytest.mark.empty_gpus
+@pytest.mark.parametrize("kind", ["DPO", "GRPO"])
+def test_auto_traces_the_step_of_trl_with_its_8_bit_optimizer(kind, checkpoints, tmp_path):
+    if "EMULATED_GPU_COUNT" in os.environ:
+        transformers.utils.is_triton_available = lambda *_: False
+        if kind == "GRPO":
+            pytest.skip("generating is slow on emulated GPUs, and DPO takes the same way into the trace")
+    trl, _ = pytest.importorskip("trl"), pytest.importorskip("bitsandbytes")
+    columns = {"chosen": slice(3, 6), "rejected": slice(6, 8)} if kind == "DPO" else {}
+    changes = {} if columns else {"num_generations": 2, "max_completion_length": 6}
+    rewarded = []
+
+    def reward(completions, **_):
+        (tmp_path / f"{os.getpid()}.called").touch()
+        rewarded.append(len(completions))
+        return list(map(float, range(len(completions))))
+
+    arguments = settings(tmp_path, max_steps=1, save_strategy="no", optim="adamw_bnb_8bit", **changes)
+    trainer = getattr(trl, f"{kind}Trainer")(
+        model=str(checkpoints / "llama"),
+        args=getattr(trl, f"{kind}Config")(**arguments),
+        train_dataset=texts(prompt=slice(3), **columns),
+        processing_class=tokenizer(),
+        **({} if columns else {"reward_funcs": reward}),
+    )
+    with (
+        mock.patch.object(batch_sample, "generous_bound", return_value=2**50),  # so that the job is traced
+        contextlib.redirect_stderr(io.StringIO()) as said,
+    ):
+        trainer.train()
+    assert not trainer.accelerator.is_main_process or "with the activations of a batch of 4 x" in said.getvalue()
+    assert len(list(tmp_path.glob("*.called"))) == 2 * len(rewarded)  # by the ranks, and by no trace
