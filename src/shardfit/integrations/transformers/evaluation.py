@@ -146,6 +146,9 @@ def _gather(evaluation: _EvaluationLoop, gather: Function, ranks: int, batch: An
 class KeptOutputs(EvalLoopContainer):
     """Trainer's container, until its outputs must move. From then on it has `HostBatches` in place of its tensors."""
 
+    tensors: Any
+    arrays: Any
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.device_bytes = self.host_bytes = 0  # the peaks that Trainer's own way is projected to reach
