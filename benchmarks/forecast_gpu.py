@@ -19,6 +19,7 @@ JOBS = [
     {"dtype": "float16", "recompute": "all", "attention": "eager", "lora_rank": 16},
     {"dtype": "bfloat16", "recompute": "all"},
     {"dtype": "float32", "layout": "zero3", "offload": "cpu"},
+    *({"dtype": "bfloat16", "quantize": kind, "lora_rank": 16} for kind in ("nf4", "int8")),
 ]
 SHARDED = [{"dtype": "float32", "layout": layout, "num_processes": 2} for layout in ("replicate", "zero2", "zero3")]
 
@@ -26,10 +27,15 @@ SHARDED = [{"dtype": "float32", "layout": layout, "num_processes": 2} for layout
 def run_for_real(folder, job):
     import peft
     from accelerate import Accelerator
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     accelerator = Accelerator()
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=job["dtype"], attn_implementation=job["attention"])
+    settings = {"dtype": job["dtype"], "attn_implementation": job["attention"]}
+    if kind := job.get("quantize"):
+        four_bits = {"load_in_4bit": True, "bnb_4bit_quant_type": kind, "bnb_4bit_compute_dtype": job["dtype"]}
+        config = BitsAndBytesConfig(load_in_8bit=True) if kind == "int8" else BitsAndBytesConfig(**four_bits)
+        settings.update(quantization_config=config, device_map={"": accelerator.device})
+    model = AutoModelForCausalLM.from_pretrained(folder, **settings)
     if "lora_rank" in job:
         model = peft.get_peft_model(model, peft.LoraConfig(r=job["lora_rank"]))
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])

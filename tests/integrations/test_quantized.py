@@ -16,8 +16,9 @@ from shardfit.fsdp import local_shards
 from shardfit.integrations.transformers import quantization
 from shardfit.lazy.lazy_tensor import unread_source
 from shardfit.models.encoding import is_quantized, stored_bytes, stored_tensors, why_whole
+from shardfit.train import tiling
 
-bnb = pytest.importorskip("bitsandbytes")
+pytest.importorskip("bitsandbytes")
 peft = pytest.importorskip("peft")
 
 FORMATS = {
@@ -166,6 +167,20 @@ def test_a_model_that_is_loaded_already_is_sharded_too(folders, form, has_dora):
 
 
 @pytest.mark.on_ranks(2)
+def test_sharded_4_bit_layers_are_tiled(folders):
+    def script(accelerator):
+        model, optimizer = start(accelerator, folders / "llama", "nf4", checkpoints=True)
+        for tokens in batches(accelerator, (4, 64), 2, tokens=True):
+            accelerator.backward(loss := model(tokens, labels=tokens).loss)
+            optimizer.step()
+            yield loss
+        if isinstance(accelerator, shardfit.Accelerator):
+            assert "mlp" in tiling.parts(model.module.get_base_model().model.layers[0])
+
+    same_as_ddp(script, "zero3", ours={"tile": "all", "logits": "chunked"})
+
+
+@pytest.mark.on_ranks(2)
 @every_format
 def test_a_backward_pass_keeps_nothing_gathered(folders, form):
     accelerator = shardfit.Accelerator(layout="zero3")
@@ -235,18 +250,20 @@ def test_putting_back_a_replaced_weight_is_refused(folders):
 @pytest.mark.on_ranks(2)
 @pytest.mark.parametrize(("form", "first", "second"), [("nf4", "zero3", "replicate"), ("int8", "replicate", "zero3")])
 def test_resuming_under_another_layout(folders, tmp_path, form, first, second):
-    losses = []
+    results = []
     for layout in (first, second):
         start_afresh()
         accelerator = shardfit.Accelerator(layout=layout)
-        model, optimizer = start(accelerator, folders / "llama", form)
+        model, optimizer = start(accelerator, folders / "llama", form, init_lora_weights=False)
         if layout == first:
-            list(train(accelerator, model, optimizer))
+            accelerator.unwrap_model(model).merge_adapter()  # so that the base is not the one in the files
+            accelerator.unwrap_model(model).unmerge_adapter()
             accelerator.save_state(tmp_path)
         else:
+            list(train(accelerator, model, optimizer, 1))
             accelerator.load_state(tmp_path)
-        losses.append(list(train(accelerator, model, optimizer)))
-    torch.testing.assert_close(*losses)
+        results.append((list(train(accelerator, model, optimizer, 1)), base_bytes(model)))
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.on_ranks(2)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from shardfit import torch_private as private
@@ -277,6 +277,23 @@ def test_a_unit_takes_another_dtype():
     private.take_values(model.weight, model.weight.detach().double())
     private.adopt_new_dtypes(model)
     torch.testing.assert_close(model(x.double()), expected)
+
+
+@pytest.mark.on_ranks(2)
+def test_a_weight_is_gathered_without_the_units_cast():
+    layer, seen = nn.Linear(4, 4).requires_grad_(False), []
+    fully_shard(layer, mesh=mesh(), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    private.adopt_shards(layer)
+    private.gather_without_cast(layer.weight)
+    layer.forward = lambda _: seen.extend((layer.weight.dtype, layer.bias.dtype))
+    layer(torch.ones(4, device=mesh().device_type))
+    assert seen == [torch.float32, torch.bfloat16]
+
+
+@pytest.mark.on_ranks(2)
+def test_the_tensors_inside_a_subclass():
+    shards = fully_shard(nn.Linear(4, 4), mesh=mesh()).weight
+    assert [inner.shape for inner in private.inner_tensors(shards)] == [(2, 4)]
 
 
 @pytest.mark.on_ranks(2)

@@ -11,14 +11,13 @@ from torch import nn, optim
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 
-from shardfit.checkpoint import serialization
+from shardfit.checkpoint import quantized, serialization
 from shardfit.checkpoint.storage import SavedTensor, read_tensors
 from shardfit.fsdp import local_shards
 from shardfit.fsdp.full_copies import overwriting
 from shardfit.fsdp.sharded_parameter import ShardedParameter
 from shardfit.fsdp.state_dict import full_only
 from shardfit.lazy.sources import row_count
-from shardfit.models.encoding import is_quantized
 from shardfit.spec.errors import CheckpointError
 from shardfit.train import optimizers
 from shardfit.train.master_weights import SAVED_AS, masters_of
@@ -37,6 +36,7 @@ def for_model(model: nn.Module, saved: dict[str, Any], source: Path, strict: boo
     with full_only(lambda shard: False):
         state = model.state_dict()
     saved = _without_wrappers(saved, state)
+    state.update(dict.fromkeys(quantized.metadata_keys(model, state) & saved.keys()))  # which may have any length
     require_same_model(type(model).__name__, state, saved, source, strict)
     dense = {name: value for name, value in state.items() if serialization.is_dense(value) and name in saved}
     in_place = {name: value for name, value in dense.items() if getattr(saved[name], "shape", None) == value.shape}
@@ -47,8 +47,8 @@ def for_model(model: nn.Module, saved: dict[str, Any], source: Path, strict: boo
         with overwriting(*in_place.values()):
             read_tensors(list(pairs.values()))
         rest.load()
-        # For extra state, hooks, and entries that were copies. A quantized layer refuses the keys that it has saved.
-        model.load_state_dict(state, strict and not any(map(is_quantized, model.parameters())))
+        quantized.load_and_remove_entries(model, state)
+        model.load_state_dict(state, strict)  # for extra state, hooks, and entries that were copies
 
     return Target(_files(list(pairs.values())) | rest.files, load)
 

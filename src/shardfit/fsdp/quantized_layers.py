@@ -5,6 +5,7 @@ the gathered ones. What a backward pass keeps of that is freed and gathered agai
 """
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -22,13 +23,19 @@ from shardfit.spec.frames import calling_line, script_line
 def adapt_layer(layer: nn.Module) -> None:
     """Call once its weights are sharded."""
     if any(map(encoding_of, layer.parameters(recurse=False))) and "register_parameter" not in vars(layer):
-        forward = functools.partial(_forward, layer, layer.forward)
-        vars(layer)["forward"] = functools.wraps(layer.forward)(forward)
+        if "forward" in vars(layer):  # another library's wrapper
+            vars(layer)["forward"] = functools.wraps(layer.forward)(functools.partial(_run, layer, layer.forward))
+        else:  # a method, which tiling may call again
+            vars(layer)["forward"] = types.MethodType(_forward, layer)
         vars(layer)["register_parameter"] = functools.partial(_register_parameter, layer, set())
 
 
+def _forward(layer: nn.Module, /, *args: object, **kwargs: object) -> object:
+    return _run(layer, functools.partial(type(layer).forward, layer), *args, **kwargs)
+
+
 @torch.compiler.disable
-def _forward(layer: nn.Module, forward: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
+def _run(layer: nn.Module, forward: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
     """The library may rebind its weight, and leave it in the layer's state. Neither outlasts the call."""
     own = torch_private.own_parameters(layer)
     encoded = [(name, w, encoding) for name, w in own.items() if w is not None and (encoding := encoding_of(w))]

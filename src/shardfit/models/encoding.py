@@ -44,7 +44,7 @@ class Encoding:
 
     def decode(self, parts: Mapping[str, torch.Tensor], weight: torch.Tensor | None = None) -> nn.Parameter:
         """The library's own weight, on the memory of these ordinary tensors. A `weight` that is given becomes it."""
-        made: Any = nn.Parameter(parts[DATA], requires_grad=False) if weight is None else weight
+        made: Any = parts[DATA].detach() if weight is None else weight  # by an operator, which a tracer can follow
         _set_class(made, self.kind)
         vars(made).pop(_ENCODING, None)
         vars(made).update(self.attributes, **self.codec.unflatten(parts, self.spec))

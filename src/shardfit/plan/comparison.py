@@ -9,6 +9,7 @@ from torch import nn
 
 from shardfit.config.request import Request
 from shardfit.fsdp.wrap_policy import find_units
+from shardfit.models.encoding import stored_bytes
 from shardfit.plan import traces
 from shardfit.plan.planner import Planner
 from shardfit.simulate.fork import isolated
@@ -153,4 +154,4 @@ def _count(weights: list[nn.Parameter]) -> int:
 
 
 def _bytes(weights: list[nn.Parameter]) -> int:
-    return sum(weight.nbytes for weight in weights)
+    return sum(map(stored_bytes, weights))
