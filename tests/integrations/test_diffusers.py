@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ from support.twins import same_as_ddp
 import shardfit
 from shardfit.checkpoint.export import export
 from shardfit.fsdp.wrap_policy import find_units
+from shardfit.integrations.diffusers.pretrained import patch_loading
 from shardfit.lazy.lazy_tensor import unread_source
+from shardfit.patching.patcher import Patcher
 
 diffusers = pytest.importorskip("diffusers")
 UNet = diffusers.UNet2DConditionModel
@@ -85,6 +88,17 @@ def test_what_cannot_be_lazy_is_loaded_with_a_note(pipeline, capsys):
     assert "because low_cpu_mem_usage is off" in capsys.readouterr().err
     assert {type(weight) for weight in model.parameters()} == {torch.nn.Parameter}
     assert_same_weights(model, diffusers.AutoencoderKL.from_pretrained(pipeline / "vae"))
+
+
+def test_a_release_with_another_loader_is_not_patched(capsys):
+    class ModelMixin:
+        def _load_pretrained_model(self, model, state_dict): ...
+
+    before = dict(vars(ModelMixin))
+    for names in ({}, {"load_state_dict": print, "_determine_device_map": print}):
+        with Patcher() as patcher:
+            patch_loading(patcher, SimpleNamespace(ModelMixin=ModelMixin, **names))
+            assert vars(ModelMixin) == before and "pip install --upgrade diffusers" in capsys.readouterr().err
 
 
 def test_bad_input(pipeline, tmp_path):

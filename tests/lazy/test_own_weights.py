@@ -16,10 +16,11 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import shardfit
 from shardfit.distributed import context as contexts
 from shardfit.distributed.context import RuntimeContext, context
+from shardfit.integrations.accelerate import dry_run
 from shardfit.integrations.safetensors_loading import patch_load_file
 from shardfit.lazy.file_tensors import FileTensors
 from shardfit.lazy.host_share import HostShare
-from shardfit.lazy.lazy_tensor import loaded_value, unread_source
+from shardfit.lazy.lazy_tensor import loaded_value, make_lazy, unread_source
 from shardfit.lazy.own_weights import STEP, OwnWeights, in_files
 from shardfit.machine import allocator
 from shardfit.machine.usage import held_by
@@ -220,15 +221,16 @@ def test_a_lazy_model_that_the_script_fills_goes_to_files(tmp_path):
         assert torch.equal(model.lm_head.weight, state["lm_head.weight"])
 
 
-def test_a_full_disk_is_an_error_once_the_memory_is_full_too(monkeypatch):
+def test_a_full_disk_is_an_error_once_the_memory_is_full_too(monkeypatch, capsys):
     def full(*args):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "posix_fallocate", full)
     with host_with(0) as share:
-        monkeypatch.setattr(share, "measure", lambda: (10_000 * MIB, 8_500 * MIB))
+        monkeypatch.setattr(share, "measure", lambda: (10_000 * MIB, 12_000 * MIB))  # the node's other ranks hold less
         assert in_memory(net(4)) > 16 * MIB
-        monkeypatch.setattr(share, "measure", lambda: (10_000 * MIB, 9_500 * MIB))
+        assert capsys.readouterr().err.count("warning: weights stay in the host's memory") == 1
+        context().get(OffloadSettings).host_memory = held_by(os.getpid()) - STEP
         with pytest.raises(ShardfitError, match=f"{context().get(FileTensors).folder} is full.* 4.0 MiB"):
             net(4)
 
@@ -312,3 +314,65 @@ def test_a_model_that_the_gpu_has_no_room_for_waits_on_the_host(monkeypatch):
         model.load_state_dict(state)
         assert model[0].weight.is_cuda and torch.cuda.memory_allocated() == before
         assert torch.equal(model[3].weight.cpu(), state["3.weight"])
+
+
+@pytest.mark.gpu
+def test_weights_that_a_gpu_may_still_be_filling_are_not_read():
+    model = net(4).cuda()
+    with host_with(0):
+        model.to("cpu", non_blocking=True)
+        assert all(weight.is_pinned() for weight in model.parameters())
+        assert not make_lazy(model[0].weight)
+        (waiting := net(4).cuda()).load_state_dict(model.state_dict())
+        assert not unread_source(waiting[0].weight)
+
+
+def test_a_missing_folder_is_an_error_that_gives_the_bytes(tmp_path):
+    with host_with(0), pytest.raises(ShardfitError, match=r"does not exist.* 4.0 MiB"):
+        context().get(OffloadSettings).folder = str(tmp_path / "gone")
+        context().get(FileTensors).empty([MIB], torch.float32)
+
+
+def test_only_weights_that_are_new_and_alive_bring_the_host_near_its_limit(monkeypatch):
+    with host_with(0) as share:
+        monkeypatch.setattr(share, "measure", lambda: (100 * MIB, 0))
+        model = net(2)
+        for _ in range(12):
+            model.to("cpu").half().float()
+        assert "data" not in vars(nn.Parameter)
+        weight_watch.hand_over([model])
+        _large = net(16)
+        assert "data" in vars(nn.Parameter)
+        torch.optim.SGD(model.parameters()).step()
+        assert "data" not in vars(nn.Parameter)
+
+
+def test_in_training_only_weights_and_what_cannot_stay_are_loaded_into_files(monkeypatch, tmp_path):
+    model = net(2)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(1024)).sum().backward()
+    optimizer.step()
+    torch.save(optimizer.state_dict(), path := tmp_path / "state.pt")
+
+    def goes_to_files(free):
+        monkeypatch.setattr(share, "measure", lambda: (1000 * MIB, (1000 - free) * MIB))
+        optimizer.load_state_dict(torch.load(path))
+        went = bool(in_files(optimizer.state[model[0].weight].values()))
+        optimizer.step()
+        assert not in_files(optimizer.state[model[0].weight].values())
+        return went
+
+    with host_with(2**40) as share:
+        weight_watch.hand_over([model])
+        assert not goes_to_files(free=100) and goes_to_files(free=8)
+        _teacher = net(1)
+        assert goes_to_files(free=100) and not goes_to_files(free=100)
+
+
+def test_a_trace_counts_no_memory_for_weights_that_are_mapped(folder):
+    with host_with(2**40):
+        mapped, read = net(), filled_on_meta(folder)
+        mapped.load_state_dict(safetensors.torch.load_file(folder / "state.safetensors"), assign=True)
+        assert len(dry_run._in_files([mapped, read])) == 16
+        mapped[3].weight.data.add_(1)
+        assert len(dry_run._in_files([mapped, read])) == 15

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 
 import pytest
 import torch
@@ -10,8 +11,10 @@ from support.models import write_checkpoint
 
 import shardfit
 from shardfit.distributed.context import context
-from shardfit.lazy.lazy_tensor import unread_source
+from shardfit.lazy.lazy_tensor import make_lazy, unread_source
 from shardfit.lazy.residency import Residency
+from shardfit.lazy.sources import Cast, cast
+from shardfit.lazy.streaming import is_small
 
 TOKENS = torch.arange(2, 18).view(2, 8)
 
@@ -39,7 +42,8 @@ def twins(folder, device, dtype=torch.float32):
 
 
 def loaded(model):
-    return [name for name, weight in model.named_parameters() if not unread_source(weight)]
+    """But for the small weights, which always are."""
+    return [name for name, weight in model.named_parameters() if not unread_source(weight) and not is_small(weight)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -139,3 +143,30 @@ def test_it_is_loaded_once_there_is_room(checkpoints, device):
     context().provide(Residency, Residency(lambda module: True))
     assert torch.equal(streamed(TOKENS.to(device)).logits, plain(TOKENS.to(device)).logits)
     assert {type(weight) for weight in streamed.parameters()} == {torch.nn.Parameter}
+
+
+def test_an_extension_gets_a_small_weights_memory_and_an_error_for_a_large_one(checkpoints, device):
+    streamed, _ = twins(checkpoints / "llama", device)
+    pointer = torch._C.TensorBase.data_ptr  # as from C++
+    for _ in range(2):
+        assert pointer(streamed.model.norm.weight)
+        for tensor in (weight := streamed.lm_head.weight, weight.data, weight[2:]):
+            with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+                pointer(tensor)
+        streamed.bfloat16()
+
+
+def test_casts_to_and_fro_give_the_same_values_and_no_chain():
+    every_half = torch.arange(-(2**15), 2**15, 7, dtype=torch.int16)
+    values = torch.cat([every_half.view(torch.float16), every_half.view(torch.bfloat16), torch.randn(999) * 6e4])
+    make_lazy(weight := torch.nn.Parameter(values))
+    dtypes = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2)
+    for cycle in (*itertools.permutations(dtypes, 2), *itertools.permutations(dtypes, 3)):
+        source, expected = unread_source(weight), values
+        for dtype in cycle * 5:
+            source, expected = cast(source, dtype), expected.to(dtype)
+        found = source.read(0, len(values), torch.device("cpu"))
+        torch.testing.assert_close(found.double(), expected.double(), atol=0, rtol=0, equal_nan=True)
+        for _ in range(6):
+            source = getattr(source, "base", source)
+        assert not isinstance(source, Cast), cycle

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import weakref
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM
 import shardfit
 from shardfit.lazy import materialize
 from shardfit.lazy.lazy_tensor import unread_source
+from shardfit.lazy.streaming import is_small
 
 pytestmark = [pytest.mark.on_ranks(2), pytest.mark.empty_gpus]
 # The teacher has 220 KiB in float32, and the student with its gradients and DDP's buckets 3 KiB.
@@ -36,7 +38,8 @@ def prepared_student(accelerator):
 
 
 def loaded(model):
-    return [name for name, weight in model.named_parameters() if not unread_source(weight)]
+    """But for the small weights, which always are."""
+    return [name for name, weight in model.named_parameters() if not unread_source(weight) and not is_small(weight)]
 
 
 @pytest.mark.parametrize("is_used_first", [False, True])
@@ -94,10 +97,10 @@ def test_what_the_script_has_changed_or_has_a_view_of_stays_loaded(checkpoints):
     teacher = teacher_of(roomy, checkpoints / "llama", dtype=torch.float32).to(roomy.device)
     features(roomy, teacher)
     teacher.lm_head.weight.data[0, 0] += 1
-    view, expected = teacher.model.norm.weight[:4], features(roomy, teacher)
+    view, expected = teacher.model.embed_tokens.weight[:4], features(roomy, teacher)
     _student = prepared_student(shardfit.Accelerator(**SHORT))
     assert torch.equal(features(roomy, teacher), expected)
-    assert loaded(teacher) == ["model.norm.weight", "lm_head.weight"]
+    assert loaded(teacher) == ["model.embed_tokens.weight", "lm_head.weight"]
     del view
 
 
@@ -115,3 +118,29 @@ def test_a_streamed_model_can_be_changed_and_prepared_later(checkpoints, layout)
         yield features(accelerator, teacher)
 
     same_as_ddp(script, layout, ours=SHORT)
+
+
+def test_training_is_charged_only_once_there_is_an_optimizer(checkpoints):
+    accelerator = shardfit.Accelerator(device_memory="1MiB", layout="replicate")
+    teacher = teacher_of(accelerator, checkpoints / "llama", dtype=torch.float32).to(accelerator.device)
+    model = accelerator.prepare(nn.Linear(200, 200))
+    features(accelerator, teacher)
+    assert not materialize.unread_bytes(teacher)
+    _optimizer = accelerator.prepare(torch.optim.AdamW(model.parameters()))
+    assert not loaded(teacher)
+
+
+def test_a_built_model_keeps_no_copy_once_it_is_loaded():
+    _accelerator = shardfit.Accelerator(**AMPLE)
+    materialize.make_weights_lazy(model := nn.Linear(64, 64))
+    copy = weakref.ref(unread_source(model.weight))
+    model(torch.ones(64))
+    assert copy() is None
+
+
+def test_the_note_says_that_each_rank_has_a_copy_of_a_built_model():
+    accelerator = shardfit.Accelerator(host_memory="1MiB")
+    materialize.make_weights_lazy(model := nn.Linear(2048, 2048))
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        model(torch.ones(2048))
+    assert ("each rank keeps its own copy" in said.getvalue()) == accelerator.is_main_process

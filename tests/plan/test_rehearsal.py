@@ -8,6 +8,7 @@ import pytest
 from support.jobs import ROOT, SHARDFIT, launch
 from support.plans import MIB, benchmark, peak
 
+from shardfit.cli.render.forecast_text import print_forecast
 from shardfit.config.flags import Flags
 from shardfit.plan.hardware import HardwareFlags
 from shardfit.plan.rehearsal import rehearse
@@ -162,6 +163,15 @@ def test_auto_offloads_on_one_gpu_under_trainer_and_no_checkpoint_is_touched(mod
     outcome = rehearsed(path, model, tmp_path / "out", gpus="1x1800MiB").outcome
     assert (outcome.plan.layout, outcome.plan.offload, outcome.verdict) == ("zero3", "all", "fits")
     assert sorted(folder.name for folder in (tmp_path / "out").iterdir()) == ["checkpoint-1", "checkpoint-2"]
+
+
+@pytest.mark.parametrize(("gpus", "verdict"), [(None, "does not fit"), ("1xA10", "uncertain")])
+def test_a_job_that_lacks_the_disk_for_its_weights_does_not_pass(gpus, verdict, script, monkeypatch, capsys):
+    monkeypatch.setattr("shardfit.simulate.own_weights.free_space", lambda folder: 0)
+    path = script("model = torch.nn.Sequential(*(torch.nn.Linear(8192, 8192) for _ in range(64)))")
+    print_forecast(forecast := rehearsed(path, gpus=gpus, host_memory="8GiB"))
+    assert forecast.outcome.verdict == verdict and forecast.outcome.has_room
+    assert f"{verdict.capitalize()} with replicate: each node needs" in capsys.readouterr().out
 
 
 def test_a_model_that_the_script_builds_and_loads_is_counted_where_it_will_lie(script, tmp_path):

@@ -16,7 +16,7 @@ def patch_load_file(patcher: Patcher, module: ModuleType) -> None:
     def load_file(original: Function, filename: Any, device: object = "cpu", **kwargs: object) -> object:
         own, is_read = context().find(OwnWeights), kwargs.get("backend") == "pread" and device == "cpu"
         size = os.path.getsize(filename) if is_read and os.path.isfile(filename) else 0
-        if not own or size < STEP or not own.make_room(size):
+        if not own or size < STEP or not own.sends_to_files(size):
             return original(filename, device, **kwargs)
         with module.safe_open(filename, framework="pt", **kwargs) as file:
             return {name: _in_file(own, file.get_tensor(name)) for name in file.offset_keys()}

@@ -21,7 +21,7 @@ import torch
 
 from shardfit.lazy.files import MAP_NORESERVE
 from shardfit.machine.host import Host
-from shardfit.machine.offload_folder import default_folder, folder_error, is_in_memory, unnamed_file
+from shardfit.machine.offload_folder import default_folder, empty_file, folder_error, is_in_memory
 from shardfit.offload.settings import offload_folder
 from shardfit.spec.errors import ShardfitError
 
@@ -38,7 +38,7 @@ class _MappedFile:
     """It is closed with the last of its tensors."""
 
     def __init__(self, folder: str, size: int) -> None:
-        self.file = unnamed_file(folder, 0, _CONTENTS)
+        self.file = empty_file(folder)
         weakref.finalize(self, self.file.close).atexit = False
         with contextlib.suppress(OSError):  # btrfs would need new space to write a page again; others refuse the flag
             fcntl.ioctl(self.file, _GET_FLAGS, flags := array.array("i", [0, 0]))

@@ -32,9 +32,19 @@ class HostShare:
             return (budget - sum(map(held_by, others))) // ranks, held
         return held + self._host.room()[0] // ranks, held
 
+    def free_on_node(self) -> int:
+        """What all of its ranks together may still take."""
+        if budget := context().get(OffloadSettings).host_memory:
+            return budget - sum(map(held_by, (os.getpid(), *self._launcher, *self._other_ranks)))
+        return self._host.room()[0]
+
     def is_own(self, storage: torch.UntypedStorage) -> bool:
-        """Whether torch's allocator gave it, and numpy has never seen it."""
-        return bool(storage.resizable())
+        """Whether torch's ordinary allocator gave it, and numpy has never seen it."""
+        return bool(storage.resizable()) and not self.is_pinned(storage)
+
+    def is_pinned(self, storage: torch.UntypedStorage) -> bool:
+        """If so the host must not read it early: a copy with `non_blocking=True` may still be filling it."""
+        return torch.cuda.is_initialized() and bool(storage.is_pinned())
 
     def untouched(self, storage: torch.UntypedStorage) -> int:
         """The bytes of a storage that the rank does not hold yet, but will when they are written."""

@@ -23,7 +23,7 @@ from shardfit import torch_private
 from shardfit.distributed.context import context
 from shardfit.distributed.devices import is_host
 from shardfit.lazy import streaming
-from shardfit.lazy.own_weights import OwnWeights, new_value
+from shardfit.lazy.own_weights import OwnWeights, is_pinned, new_value
 from shardfit.lazy.sources import Stored, TensorSource, cast, files_of, read_into, same_values
 from shardfit.models.codec import DATA
 from shardfit.models.encoding import decoded, encoding_of, plain_parts
@@ -148,6 +148,8 @@ def make_lazy(parameter: torch.Tensor, source: TensorSource | None = None) -> bo
     is_ordinary = type(parameter) is nn.Parameter and parameter.layout == torch.strided and parameter.is_contiguous()
     is_known_to_autograd = parameter.grad is not None or any(torch_private.gradient_hooks(parameter))
     if not is_ordinary or not (source or is_host(parameter.device)) or is_known_to_autograd:
+        return False
+    if not source and is_pinned(parameter):
         return False
     stand_in = lazy_parameter(source or _InMemory(parameter.data), parameter.device, parameter.requires_grad)
     if not torch_private.become(parameter, stand_in):
@@ -309,6 +311,8 @@ def _stand_in(lazy_storage: LazyStorage) -> LazyTensor:
         like = torch.empty(like.shape, dtype=like.dtype, device="meta")
     tensor = torch_private.make_wrapper(LazyTensor, like, lazy_storage.device)
     tensor.lazy_storage = lazy_storage
+    if lazy_storage.is_streamed or isinstance(lazy_storage, _ViewStorage):
+        torch_private.forbid_data_pointer(tensor)
     return tensor
 
 
@@ -366,7 +370,7 @@ def _overwrite(op: Operator, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
     tensor: LazyTensor = args[0]
     # What `load_state_dict` brings from the host waits there, as the weight that it replaces did in its file.
     is_from_host = op.overloadpacket is aten.copy_ and isinstance(args[1], torch.Tensor) and is_host(args[1].device)
-    waits = is_from_host and not is_host(tensor.device) and _stays_on_host(tensor)
+    waits = is_from_host and not is_host(tensor.device) and not is_pinned(args[1]) and _stays_on_host(tensor)
     with torch.inference_mode(False):
         value = new_value(tensor, torch.device("cpu") if waits else tensor.device)
     op(value, *_values(args[1:]), **_values(kwargs))

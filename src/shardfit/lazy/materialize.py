@@ -12,6 +12,7 @@ from shardfit.lazy.lazy_tensor import LazyTensor, lazy_parameters, make_lazy, ma
 from shardfit.lazy.progress import loading_bar
 from shardfit.lazy.residency import Residency
 from shardfit.lazy.sources import TensorSource, WeightReader, cast
+from shardfit.lazy.streaming import is_small
 from shardfit.patching import torch_patches
 from shardfit.patching.patcher import AppliedPatches, Function, Patcher
 from shardfit.spec.errors import CheckpointError
@@ -59,7 +60,8 @@ def unload(model: nn.Module, sources: Mapping[str, TensorSource]) -> None:
     """Free the weights, by name, that still have the values of the sources which they were loaded from."""
     for name, source in sources.items():
         weight = model.get_parameter(name)
-        if type(weight) is nn.Parameter and _is_only_copy_of(weight, source := cast(source, weight.dtype)):
+        can_stream = type(weight) is nn.Parameter and not is_small(weight)
+        if can_stream and _is_only_copy_of(weight, source := cast(source, weight.dtype)):
             make_lazy(weight, source)
     _stream(model)
     stop_loading_when_run(model)
@@ -77,10 +79,11 @@ def _is_only_copy_of(weight: torch.Tensor, source: TensorSource) -> bool:
 
 
 def _stream(model: nn.Module) -> None:
-    """A quantized weight is loaded all the same: its kernels take its memory, and not an operator's argument."""
+    """A small or quantized weight is loaded all the same: kernels take its memory, and not an operator's argument."""
     for parameter in model.parameters():
-        if type(parameter) is LazyTensor:
+        if type(parameter) is LazyTensor and not is_small(parameter):
             parameter.lazy_storage.is_streamed = True
+            torch_private.forbid_data_pointer(parameter)
         elif isinstance(parameter, LazyTensor):
             materialize_parameter(parameter)
 

@@ -22,7 +22,7 @@ from shardfit.lazy.host_share import HostShare
 from shardfit.machine.allocator import trim_heap
 from shardfit.spec.capacity import ACTIVATION_RESERVE
 from shardfit.spec.errors import ShardfitError
-from shardfit.spec.notices import announce
+from shardfit.spec.notices import announce, say
 
 SMALLEST = 64 * 2**10  # of the weights that move
 STEP = 8 * 2**20  # of new weights between two measurements
@@ -34,6 +34,8 @@ class _Pending(threading.local):
     def __init__(self) -> None:
         self.modules = weakref.WeakValueDictionary[int, nn.Module]()  # that may have weights in memory, by id
         self.unmeasured = 0
+        # The storages that have been counted, and whether that was since the last `prepare()` or optimizer step.
+        self.counted = weakref.WeakKeyDictionary[torch.UntypedStorage, bool]()
 
 
 class OwnWeights:
@@ -48,8 +50,10 @@ class OwnWeights:
         self._owners = weakref.WeakValueDictionary[int, nn.Module]()  # by the ids of their weights
         self._placed = weakref.WeakValueDictionary[int, nn.Module]()
         self._untouched = 0  # at most. Initialisation may come long after construction, and tells nobody
-        self._added = 0
-        self._has_announced = False
+        self._added = 0  # at most, since the last `prepare()` or optimizer step
+        self._is_building = True  # so that a file which is loaded is likely to hold weights
+        self._stepped = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()  # the id of its state at the time
+        self._has_announced = self._has_warned = False
         self.is_near = False  # the host would be short if the weights had twice their size
 
     def watches(self, module: nn.Module) -> bool:
@@ -63,9 +67,11 @@ class OwnWeights:
         for weight in weights:
             if weight is not None and is_large_host_tensor(weight) and self.watches(module):
                 self._pending.modules[id(module)] = self._owners[id(weight)] = module
-                self._pending.unmeasured += weight.nbytes
-                self._untouched += weight.nbytes
-                self._added += weight.nbytes
+                if (storage := weight.untyped_storage()) not in self._pending.counted:
+                    self._pending.counted[storage] = self._is_building = True
+                    self._pending.unmeasured += storage.nbytes()
+                    self._untouched += storage.nbytes()
+                    self._added += storage.nbytes()
 
     def check(self) -> None:
         """Move the weights if enough have come since the last time, and the host is short."""
@@ -84,15 +90,25 @@ class OwnWeights:
         trim_heap()
         return True
 
+    def sends_to_files(self, size: int) -> bool:
+        """For a file that is about to be loaded. In training it is data, and only goes there if it cannot stay."""
+        is_needed = self._is_building or self._is_short(size - context().get(FileTensors).nbytes, reserve=0)
+        return is_needed and self.make_room(size)
+
     def in_file(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
-        """A copy in a file. If the disk cannot take one, the same storage, for as long as the memory lasts."""
+        """A copy in a file. If the disk cannot take one, the same storage, while the node's memory lasts."""
         files = context().get(FileTensors)
         try:
             moved = files.copy_storage(storage)
-        except ShardfitError:
-            if self._is_short(-files.nbytes, ACTIVATION_RESERVE / 2):
+        except ShardfitError as error:
+            host = context().get(HostShare)
+            if host.free_on_node() < host.untouched(storage) + STEP:
                 raise
+            if not self._has_warned:
+                self._has_warned = True
+                say(f"warning: weights stay in the host's memory, which may run short, because {error}")
             return storage
+        self._pending.counted.setdefault(moved, False)
         if not self._has_announced:
             self._has_announced = True
             announce(
@@ -107,12 +123,28 @@ class OwnWeights:
         for module in (module for model in models for module in model.modules()):
             self._placed[id(module)] = module
             self._pending.modules.pop(id(module), None)
-        self._added, self.is_near = 0, False
+        self._end_building()
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """State that was loaded into files returns to memory, or every step would write it to the disk."""
+        if self._is_building or self.is_near:
+            self._end_building()
+        if self._has_announced and self._stepped.get(optimizer) != id(optimizer.state):
+            self._stepped[optimizer] = id(optimizer.state)  # `load_state_dict` makes a new one
+            _load(value for state in optimizer.state.values() for value in torch_private.leaves(state))
+
+    def _end_building(self) -> None:
+        self._added, self._is_building, self.is_near = 0, False, False
+        self._pending.counted.update(dict.fromkeys(self._pending.counted, False))
 
     def _is_short(self, coming: int, reserve: float) -> bool:
         host = context().get(HostShare)
         share, held = host.measure()
         room = int(share * (1 - reserve)) - held - context().get(FileTensors).nbytes - coming
+        if 0 <= room < self._untouched + self._added:  # some of what was counted may be gone
+            alive = [(storage.nbytes(), is_recent) for storage, is_recent in self._pending.counted.items()]
+            self._untouched = min(self._untouched, sum(size for size, _ in alive))
+            self._added = sum(size for size, is_recent in alive if is_recent)
         self.is_near |= room < self._untouched + self._added
         if 0 <= room < self._untouched:
             self._untouched = sum(host.untouched(storage) for storage in self._storages())
@@ -147,9 +179,20 @@ def in_files(weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 def load_trained_weights(model: nn.Module) -> None:
     """For a replica on the host, or every step would write them to the disk."""
-    for weight in in_files(model.parameters()):
-        if weight.requires_grad and torch_private.storage_users(weight) == 1:
-            torch_private.set_data(weight, weight.detach().clone())
+    _load(weight for weight in model.parameters() if weight.requires_grad)
+
+
+def _load(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in in_files(tensors):
+        if torch_private.storage_users(tensor) == 1:
+            torch_private.set_data(tensor, tensor.detach().clone())
+
+
+def is_pinned(tensor: torch.Tensor) -> bool:
+    """See `HostShare.is_pinned`. Only a plain tensor is asked."""
+    is_plain = type(tensor) in (nn.Parameter, torch.Tensor) and tensor.layout == torch.strided
+    has_memory = is_plain and is_host(tensor.device) and torch_private.has_storage(tensor)
+    return has_memory and context().get(HostShare).is_pinned(tensor.untyped_storage())
 
 
 def new_value(like: torch.Tensor, device: torch.device) -> torch.Tensor:

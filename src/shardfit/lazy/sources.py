@@ -121,7 +121,27 @@ def files_of(source: TensorSource) -> list[str]:
 
 
 def cast(source: TensorSource, dtype: torch.dtype) -> TensorSource:
-    return source if source.dtype == dtype else Cast(source, dtype)
+    """Earlier casts that cannot change the value are dropped, so that casting to and fro builds no chain."""
+    if source.dtype == dtype:
+        return source
+    steps = [source]
+    while isinstance(steps[-1], Cast):
+        steps.append(steps[-1].base)
+    if steps[1:] and dtype.is_floating_point and all(step.dtype.is_floating_point for step in steps[:2]):
+        if _is_exact(steps[1].dtype, source.dtype):
+            return cast(steps[1], dtype)
+        # Between two types of which neither holds the other, one round trip leaves only values that both have.
+        if [step.dtype for step in steps[1:4]] == [dtype, source.dtype, dtype]:
+            return steps[1]
+    return Cast(source, dtype)
+
+
+def _is_exact(narrow: torch.dtype, wide: torch.dtype) -> bool:
+    """Whether one floating type has every value of another."""
+    if wide.itemsize <= narrow.itemsize:
+        return False
+    old, new = torch.finfo(narrow), torch.finfo(wide)
+    return new.eps <= old.eps and new.max >= old.max and new.tiny * new.eps <= old.tiny * old.eps
 
 
 @dataclass(frozen=True)
@@ -162,7 +182,7 @@ class Stored:
 
 @dataclass(frozen=True)
 class Cast:
-    """Casts are never merged: a trip through 16 bits rounds."""
+    """It may have another for its base: a trip through 16 bits rounds."""
 
     base: TensorSource
     dtype: torch.dtype

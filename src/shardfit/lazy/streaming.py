@@ -15,6 +15,13 @@ import torch
 from shardfit.distributed.context import context
 from shardfit.lazy.sources import Cast, Stored, TensorSource, WeightReader, read_into, row_count
 
+_FEW_VECTORS, _SMALL_BYTES = 8, 2**20
+
+
+def is_small(weight: torch.Tensor) -> bool:
+    """A norm's, a bias, or a depthwise kernel. It is never streamed, since C++ extensions often take its memory."""
+    return weight.numel() <= _FEW_VECTORS * max(weight.shape, default=1) and weight.nbytes <= _SMALL_BYTES
+
 
 def borrow(source: TensorSource, device: torch.device, rows: range | None = None) -> torch.Tensor:
     """The value, or some rows of it, not to be written to. On the host it may be the file's own pages."""

@@ -17,10 +17,15 @@ Folder = str | os.PathLike[str]
 _PROBE_BYTES = 8 * 2**20  # enough to show in a counter that each processor updates in batches
 
 
+def empty_file(folder: Folder) -> IO[bytes]:
+    """Unbuffered. The caller turns an `OSError` into a `folder_error`."""
+    return tempfile.TemporaryFile(buffering=0, dir=folder, prefix="shardfit-")
+
+
 def unnamed_file(folder: Folder, size: int, contents: str) -> IO[bytes]:
     """An unbuffered file, with disk space set aside for `size` bytes. `contents` names them in an error."""
     try:
-        file = tempfile.TemporaryFile(buffering=0, dir=folder, prefix="shardfit-")  # noqa: SIM115
+        file = empty_file(folder)
     except OSError as error:
         raise folder_error(folder, size, contents, error) from None
     try:

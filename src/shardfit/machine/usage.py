@@ -4,7 +4,7 @@ import contextlib
 import re
 import time
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import psutil
 
@@ -25,16 +25,30 @@ def held_by(pid: int) -> int:
 
 def bytes_in_files(blocks: Iterable[tuple[int, int]]) -> int:
     """How much of these blocks of this process, each an address and a size, `held_by` leaves to their files."""
+    return sum(max(0, sum(size for _, size in inside) - written) for inside, written in _by_file_map(blocks))
+
+
+def blocks_in_files(blocks: Iterable[tuple[int, int]]) -> set[tuple[int, int]]:
+    """The same by whole blocks. Which pages of a map were written is not known, so its first ones are taken."""
+    found = set()
+    for inside, written in _by_file_map(blocks):
+        for address, size in inside:
+            if written < size / 2:
+                found.add((address, size))
+            written -= size
+    return found
+
+
+def _by_file_map(blocks: Iterable[tuple[int, int]]) -> Iterator[tuple[list[tuple[int, int]], int]]:
+    """For each map of a file, the blocks in it, and the bytes that writes have made the process's own."""
     if not (blocks := sorted(blocks)):
-        return 0
+        return
     with open("/proc/self/smaps", errors="surrogateescape") as source:
         maps = _FILE_MAP.findall(source.read())
-    total = 0
     for start, stop, path, written in maps:
         inside = blocks[bisect_left(blocks, (int(start, 16), 0)) : bisect_left(blocks, (int(stop, 16), 0))]
         if not path.startswith(_SHARED_MEMORY):
-            total += max(0, sum(size for _, size in inside) - 1024 * int(written))
-    return total
+            yield inside, 1024 * int(written)
 
 
 class TreePeak:

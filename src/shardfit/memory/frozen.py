@@ -18,7 +18,7 @@ from shardfit.distributed.devices import is_host
 from shardfit.fsdp.sharded_parameter import ReplacedParameter
 from shardfit.lazy import materialize
 from shardfit.lazy.lazy_tensor import LazyTensor, lazy_parameters, unread_source
-from shardfit.lazy.sources import Stored, TensorSource
+from shardfit.lazy.sources import Stored, TensorSource, files_of
 from shardfit.memory import estimates
 from shardfit.memory.budgets import measure_rank, request_from
 from shardfit.memory.candidates import Candidates, Choice
@@ -60,8 +60,11 @@ def with_waiting_streamed(candidates: Candidates, choice: Choice) -> tuple[Candi
     return smaller, dataclasses.replace(choice, options={**choice.options, choice.plan: smaller.needs(choice.plan)})
 
 
-def spare_beside(needs: Sequence[Need], ranks: Sequence[Rank], rank: int, reserve: float) -> list[Spare]:
-    """In this rank's pools. `needs` are those of the prepared models, and `reserve` is a part of the room."""
+def spare_beside(needs: Sequence[Need], ranks: Sequence[Rank], rank: int, reserve: float | None) -> list[Spare]:
+    """In this rank's pools. `needs` are those of the prepared models.
+
+    `reserve` is a part of the room, or None for a job that trains nothing.
+    """
     node, on_host = (
         list(dict.fromkeys(each.node for each in ranks)).index(ranks[rank].node),
         ranks[rank].tensors_on_host,
@@ -71,11 +74,17 @@ def spare_beside(needs: Sequence[Need], ranks: Sequence[Rank], rank: int, reserv
     return [
         Spare(
             need.pool,
-            max(0, int((1 - reserve) * need.pool.budget.room) - need.pessimistic) // (need.pool.local_ranks or 1),
+            max(0, _usable(need.pool, reserve) - need.pessimistic) // (need.pool.local_ranks or 1),
             holds_device_tensors=not on_host and not need.pool.local_ranks,
         )
         for need in (*devices, hosts[node])
     ]
+
+
+def _usable(pool: Pool, reserve: float | None = None) -> int:
+    if reserve is None:  # streaming to a GPU is slow, so a job that only generates may fill what the card has free
+        reserve = ACTIVATION_RESERVE if pool.local_ranks or pool.budget.given else 0
+    return int((1 - reserve) * pool.budget.room)
 
 
 def unprepared_weights(prepared: Collection[int]) -> list[torch.Tensor]:
@@ -91,7 +100,9 @@ class FrozenModels:
         self._prepared = prepared
         self._spare: list[Spare] = []
         self._requests: weakref.WeakKeyDictionary[object, ParallelRequest] = weakref.WeakKeyDictionary()
-        self._loaded: weakref.WeakKeyDictionary[nn.Module, dict[str, TensorSource]] = weakref.WeakKeyDictionary()
+        self._is_training = False
+        # By name, each loaded weight's source if it lies in files. Another would keep a copy of the weight alive.
+        self._loaded = weakref.WeakKeyDictionary[nn.Module, dict[str, TensorSource | None]]()
         # For each streamed module, the circumstances in which it had no room.
         self._streamed: weakref.WeakKeyDictionary[nn.Module, object] = weakref.WeakKeyDictionary()
         self._announced: weakref.WeakSet[object] = weakref.WeakSet()
@@ -100,15 +111,18 @@ class FrozenModels:
         """Its budgets also hold for a model that is run before its `prepare()`."""
         self._requests[accelerator] = request
 
-    def leave(self, spare: list[Spare]) -> None:
+    def leave(self, spare: list[Spare], is_training: bool) -> None:
         """Say what the prepared models leave. Those that were loaded earlier are streamed, if they exceed that."""
-        self._spare, prepared = spare, self._prepared()
+        self._spare, self._is_training, prepared = spare, is_training, self._prepared()
         self._streamed.clear()
         for module, sources in sorted(self._loaded.items(), key=lambda item: -bytes_of(item[0].parameters())):
             own = {name: w for name, w in module.named_parameters() if name in sources and id(w) not in prepared}
-            if self._shortage_beside_prepared([], {weight.device for weight in own.values()}, prepared):
+            self._loaded[module] = {name: sources[name] for name in own}
+            if not own:
                 del self._loaded[module]
-                materialize.unload(module, {name: sources[name] for name in own})
+            elif self._shortage_beside_prepared([], {weight.device for weight in own.values()}, prepared):
+                del self._loaded[module]
+                materialize.unload(module, {name: source for name in own if (source := sources[name])})
 
     def may_load(self, module: nn.Module, models: int) -> bool:
         """`models` is the number of prepared ones that are alive."""
@@ -126,14 +140,15 @@ class FrozenModels:
             self._streamed[module] = circumstances
             self._announce(module, weights, shortage)
         else:
-            sources = {name: source for name, weight in unread.items() if (source := unread_source(weight))}
-            self._loaded.setdefault(module, {}).update(sources)
+            self._loaded.setdefault(module, {}).update({name: _file_source(w) for name, w in unread.items()})
         return not shortage
 
     def _shortage(self, weights: list[torch.Tensor]) -> Spare | None:
         devices = {weight.device for weight in weights}
         if self._spare and (prepared := self._prepared()):
-            return self._shortage_beside_prepared(weights, devices, prepared)
+            shortage = self._shortage_beside_prepared(weights, devices, prepared)
+            if shortage or self._is_training:
+                return shortage
         return next(filter(None, (self._shortage_alone(weights, device) for device in devices)), None)
 
     def _shortage_beside_prepared(
@@ -162,9 +177,7 @@ class FrozenModels:
         rank = measure_rank([request_from(), *self._requests.values()][-1], device, held)
         pools = pools_of([rank] * int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
         pool = pools[-1] if is_host(device) else pools[0]
-        # Streaming to a GPU is slow, so a job that only generates may fill what the card has free.
-        reserve = ACTIVATION_RESERVE if is_host(device) or pool.budget.given else 0
-        size = max(0, int((1 - reserve) * pool.budget.room) // (pool.local_ranks or 1) - bytes_of(held))
+        size = max(0, _usable(pool) // (pool.local_ranks or 1) - bytes_of(held))
         return Spare(pool, size, not is_host(device)) if needed > size else None
 
     def _announce(self, module: nn.Module, weights: list[torch.Tensor], spare: Spare) -> None:
@@ -175,11 +188,22 @@ class FrozenModels:
         if subject not in self._announced and (is_model or bytes_of(weights) >= LARGE_LAYER):
             self._announced.add(subject)
             memory = "host memory for each rank" if flag == HOST_FLAG else "device memory"
+            shared = bytes_of(weight for weight in weights if _file_source(weight))
+            held = "It is held once per host, in its files, and each weight is in a rank's memory only"
+            if own := bytes_of(weights) - shared:
+                held = (
+                    f"The script has built or filled {format_size(own)} of it, so each rank keeps its own copy of that "
+                    "on the host, in memory or in a file. A weight is on the device only"
+                )
             announce(
                 f"note: {name} ({format_size(bytes_of(weights))}) is not prepared, and {format_size(spare.size)} of "
-                f"{memory} is left for it. It is held once per host, in its files, and a rank holds each weight only "
-                f"while it computes with it; same result, slower ({flag} overrides)"
+                f"{memory} is left for it. {held} while the rank computes with it; "
+                f"same result, slower ({flag} overrides)"
             )
+
+
+def _file_source(weight: torch.Tensor) -> TensorSource | None:
+    return source if (source := unread_source(weight)) and files_of(source) else None
 
 
 def _is_mapped(weight: torch.Tensor, source: TensorSource | None) -> bool:

@@ -116,16 +116,17 @@ class ModelRegistry:
         return {id(weight) for model in self._entries for weight in _weights(model)}
 
     def _leave_room(self, job: PlannedModels) -> None:
-        """Tell `frozen` what the prepared models leave."""
-        entries = list(self._entries.values())
-        job = [*_as_far_as_known(job), (ModelBytes(0, unshardable=self._clones, pending=True), job[-1][1])]
+        """Tell `frozen` what the prepared models leave. No training is charged until an optimizer is known."""
+        is_training = any(size.gradients for size, _ in job)
+        entries = list(self._entries.values()) if is_training else []
+        job = [*estimates.as_known(job), (ModelBytes(0, unshardable=self._clones, pending=True), job[-1][1])]
         needs = [
             dataclasses.replace(n, pessimistic=n.pessimistic + sum(e.traced.get(n.pool.name, 0) for e in entries))
             for n in estimates.needs(job, self._topology(), self._ranks)
         ]
         reserve = 0 if any(entry.traced for entry in entries) and not self._is_streaming else ACTIVATION_RESERVE
         rank = dist.get_rank() if in_group() else 0
-        self.frozen.leave(frozen.spare_beside(needs, self._ranks, rank, reserve))
+        self.frozen.leave(frozen.spare_beside(needs, self._ranks, rank, reserve if is_training else None), is_training)
 
     def _measure(
         self, models: list[nn.Module], request: ParallelRequest, policy: TrainingPolicy, device: torch.device

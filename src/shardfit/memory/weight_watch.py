@@ -10,13 +10,14 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook as on_module
 from torch.nn.modules.module import register_module_parameter_registration_hook as on_parameter
+from torch.optim.optimizer import register_optimizer_step_pre_hook as on_step
 from torch.utils.serialization import config
 
 from shardfit import torch_private
 from shardfit.distributed.context import context
 from shardfit.distributed.devices import is_host
 from shardfit.lazy.materialize import make_weights_lazy
-from shardfit.lazy.own_weights import SMALLEST, STEP, OwnWeights, in_files, is_large_host_tensor, new_value
+from shardfit.lazy.own_weights import SMALLEST, STEP, OwnWeights, in_files, is_large_host_tensor, is_pinned, new_value
 from shardfit.machine.allocator import trim_heap
 from shardfit.memory.budgets import Budgets, request_from
 from shardfit.patching import torch_patches
@@ -34,6 +35,7 @@ def watch_weights(patcher: Patcher) -> None:
     context().get(OwnWeights)
     patcher.enter_context(on_parameter(_before_parameter))
     patcher.enter_context(on_module(_before_module))
+    patcher.enter_context(on_step(_before_step))
     patcher.wrap(nn.Module, "__setstate__", _set_state)
     torch_private.after_converting(patcher, _after_change)
     patcher.wrap(nn.Module, "to", _to)
@@ -47,6 +49,12 @@ def hand_over(models: Iterable[nn.Module]) -> None:
     """`prepare()` places these from here on."""
     if own := context().find(OwnWeights):
         own.hand_over(models)
+        context().get(AppliedPatches).undo(torch_patches.PARAMETER_DATA)
+
+
+def _before_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+    if not torch.compiler.is_compiling() and (own := context().find(OwnWeights)):
+        own.before_step(optimizer)
         context().get(AppliedPatches).undo(torch_patches.PARAMETER_DATA)
 
 
@@ -109,7 +117,7 @@ def _before_moving(module: nn.Module, move: Function) -> None:
     """Weights that lie in files, or that the device has no room for, go there only when they are needed."""
     if torch.compiler.is_compiling() or not context().get(OwnWeights).watches(module):
         return
-    weights = list(filter(is_large_host_tensor, module.parameters()))
+    weights = [weight for weight in module.parameters() if is_large_host_tensor(weight) and not is_pinned(weight)]
     is_in_files = bool(in_files(weights))
     if not is_in_files and sum(weight.nbytes for weight in weights) < STEP:
         return
@@ -132,7 +140,7 @@ def _load(original: Function, f: Any, *args: object, **kwargs: object) -> object
     loading, size = context().get(_Loading), _size_of(f)
     is_mapped = config.load.mmap if kwargs.get("mmap") is None else kwargs["mmap"]
     may_move = size >= STEP and not is_mapped and str(args[0] if args else kwargs.get("map_location")) != "meta"
-    outer, loading.to_files = loading.to_files, may_move and context().get(OwnWeights).make_room(size)
+    outer, loading.to_files = loading.to_files, may_move and context().get(OwnWeights).sends_to_files(size)
     try:
         return original(f, *args, **kwargs)
     finally:

@@ -66,12 +66,13 @@ OWN_WEIGHTS = Patch(
         *members("torch.nn.modules.module", "_global_parameter_registration_hooks _global_module_registration_hooks"),
         *members("torch.nn.Module", "__setstate__ _apply to cuda"),
         *("torch.load", *members("torch.serialization", "load _get_restore_location")),
+        "torch.optim.optimizer._global_optimizer_pre_hooks",
     ),
 )
 PARAMETER_DATA = Patch(
     "Parameter.data",
     TORCH,
-    "a script may fill a nearly full host by assigning to each weight's data. It lasts until prepare()",
+    "a script may fill a nearly full host by assigning to each weight's data. It lasts until prepare() or a step",
     ("torch.nn.Parameter.data",),
 )
 GLOO_BINDING = Patch(

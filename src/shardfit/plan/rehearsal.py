@@ -23,12 +23,12 @@ from shardfit.plan.hardware import HardwareFlags, more_memory, read_hardware
 from shardfit.plan.simulated_rank import become_rank
 from shardfit.simulate.fork import Child, gist
 from shardfit.simulate.memory_tracker import tracker
-from shardfit.simulate.own_weights import notes_on_files
+from shardfit.simulate.own_weights import disk_need
 from shardfit.spec import mailbox
 from shardfit.spec.errors import NO_FORECAST, ShardfitError, UsageError
-from shardfit.spec.forecast import Forecast, assess
+from shardfit.spec.forecast import DiskNeed, Forecast, assess
 from shardfit.spec.frames import script_line
-from shardfit.spec.hardware import Hardware
+from shardfit.spec.hardware import MOST_MEMORY, Hardware
 from shardfit.spec.job import Job, Nodes
 from shardfit.spec.layout import AUTO, REPLICATE
 from shardfit.spec.notices import harmless, say
@@ -42,6 +42,7 @@ class _Rehearsed:
     is_for_all: bool  # of the script's models
     traces: list[Trace]
     notes: list[str]
+    disk: DiskNeed | None
 
 
 def rehearse(flags: Flags, described: HardwareFlags, arguments: list[str], keep_stdout_free: bool) -> Forecast:
@@ -69,6 +70,10 @@ def rehearse(flags: Flags, described: HardwareFlags, arguments: list[str], keep_
         done = Child(run, quiet=False).result()
 
     outcome = assess(done.plan, done.traces, hardware)
+    if disk := done.disk:
+        is_here = not (described.gpus or described.cluster)
+        is_fatal = is_here and disk.shortage > (hardware.nodes[0].memory or MOST_MEMORY)
+        outcome = dataclasses.replace(outcome, disk=dataclasses.replace(disk, is_fatal=is_fatal))
     launch = {
         **{"config_file": flags.config_file, "cpu": not hardware.architecture},
         **{finding.name: finding.written for finding in flags.accelerate},
@@ -128,7 +133,8 @@ def _run(
     notes += stubs.evaluation_notes.values()
     if stubs.had_workers:
         notes.append("the data loader's worker processes are not counted")
-    notes += notes_on_files(hardware.topology.ranks_per_node)
+    if disk := disk_need(hardware.topology.ranks_per_node):
+        notes.append(str(disk))
     placed = [report for report in simulation.communicator.reports if isinstance(report, mailbox.Placed)]
     layouts = [REPLICATE.name, *(name for report in placed for name in report.layouts)]
     plans = list(dict.fromkeys(simulation.get(DecisionLog).plans)) or [ParallelPlan(layouts[-1])]
@@ -141,7 +147,7 @@ def _run(
         mark_offloaded(simulation.phases.models, plan.offload)
     if per_pass := simulation.get(DecisionLog).per_pass:
         notes.append(f"single forward passes turn on more: {'; '.join(per_pass)}")
-    return _Rehearsed(plan, len(plans) == 1 and not per_pass, tracker().traces(hardware.topology.ranks), notes)
+    return _Rehearsed(plan, len(plans) == 1 and not per_pass, tracker().traces(hardware.topology.ranks), notes, disk)
 
 
 def _fail_unless_after_a_save(error: BaseException, has_saved: bool, notes: list[str]) -> None:

@@ -19,8 +19,8 @@ from shardfit.patching.patcher import Function, Patcher
 from shardfit.simulate.fake_storage import CPU, GPU, Tag, block_of, fake_like
 from shardfit.simulate.memory_tracker import HOST, Block, tracker
 from shardfit.spec import allowances
+from shardfit.spec.forecast import DiskNeed
 from shardfit.spec.hardware import MOST_MEMORY, Hardware
-from shardfit.spec.sizes import format_size
 
 _BEFORE_TORCHS_OWN = 1  # a priority among the functions that restore a storage to its device
 
@@ -68,6 +68,9 @@ class SimulatedShare(HostShare):
         tag = getattr(storage, "tag", None)
         return bool(tag and tag.block.pools & HOST and (tag.is_fake or storage.resizable()))
 
+    def is_pinned(self, storage: torch.UntypedStorage) -> bool:
+        return False
+
     def untouched(self, storage: torch.UntypedStorage) -> int:
         return 0
 
@@ -104,13 +107,8 @@ def count_loaded_tensors(device: torch.device) -> None:
         torch.serialization.register_package(_BEFORE_TORCHS_OWN, lambda _: None, to_gpu)
 
 
-def notes_on_files(ranks_per_node: int) -> list[str]:
+def disk_need(ranks_per_node: int) -> DiskNeed | None:
     files = context().get(FileTensors)
     if not isinstance(files, SimulatedFiles) or not files.peak:
-        return []
-    needed, free = files.peak * ranks_per_node, free_space(files.folder)
-    return [
-        f"each node needs {format_size(needed)} on disk for tensors that its memory has no room for. Here "
-        f"{files.folder} has {format_size(free)} free{'' if needed <= free else ', so the job would fail'} "
-        "(--offload-dir)"
-    ]
+        return None
+    return DiskNeed(files.folder, files.peak * ranks_per_node, free_space(files.folder))

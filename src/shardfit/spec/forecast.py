@@ -9,6 +9,7 @@ from shardfit.spec import allowances
 from shardfit.spec.capacity import Budget
 from shardfit.spec.hardware import Hardware
 from shardfit.spec.parallel_plan import TECHNIQUE_NAMES, TECHNIQUES, ParallelPlan
+from shardfit.spec.sizes import format_size
 from shardfit.spec.usage import PHASES, Guess, Parts, Trace, Usage
 
 VERSION = 1
@@ -76,6 +77,26 @@ class PoolForecast:
 
 
 @dataclass(frozen=True)
+class DiskNeed:
+    """Of each node, for tensors that its memory has no room for. `free` is measured on this machine."""
+
+    folder: str
+    size: int
+    free: int
+    is_fatal: bool = False  # the job is to run here, and its memory could not take the rest
+
+    @property
+    def shortage(self) -> int:
+        return max(0, self.size - self.free)
+
+    def __str__(self) -> str:
+        return (
+            f"each node needs {format_size(self.size)} on disk for tensors that its memory has no room for. Here "
+            f"{self.folder} has {format_size(self.free)} free (--offload-dir)"
+        )
+
+
+@dataclass(frozen=True)
 class Outcome:
     """A job under one plan."""
 
@@ -83,6 +104,7 @@ class Outcome:
     devices: list[PoolForecast]
     hosts: list[PoolForecast]
     guesses: tuple[Guess, ...] = ()
+    disk: DiskNeed | None = None
 
     @property
     def limit(self) -> PoolForecast:
@@ -92,7 +114,7 @@ class Outcome:
     @property
     def fits(self) -> bool:
         """False only if the job is sure to fail."""
-        return self.limit.fits
+        return self.limit.fits and not (self.disk and self.disk.is_fatal)
 
     @property
     def has_room(self) -> bool:
@@ -111,7 +133,9 @@ class Outcome:
     def verdict(self) -> str:
         if not self.fits:
             return "does not fit"
-        return "uncertain" if any(guess.sets_shape for guess in self.guesses) else "fits" if self.has_room else "tight"
+        if any(guess.sets_shape for guess in self.guesses) or (self.disk and self.disk.shortage):
+            return "uncertain"
+        return "fits" if self.has_room else "tight"
 
     def summary(self) -> dict[str, Any]:
         return {

@@ -78,6 +78,8 @@ def _verdict(outcome: Outcome) -> str:
     limit, verdict = outcome.limit, outcome.verdict
     if verdict == "fits":
         return f"Fits with {outcome.plan}."
+    if outcome.disk and outcome.disk.shortage and limit.fits:
+        return f"{verdict.capitalize()} with {outcome.plan}: {outcome.disk}."
     if verdict == "uncertain":
         guess = next(guess for guess in outcome.guesses if guess.sets_shape)
         return f"Uncertain with {outcome.plan}: the size of {guess.operation} at {guess.line} depends on the data."

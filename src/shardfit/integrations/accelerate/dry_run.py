@@ -24,7 +24,8 @@ from shardfit.integrations.transformers.simulated_loading import do_without_flas
 from shardfit.integrations.trl.simulated import simulate_trl
 from shardfit.integrations.trl.step import TrainerStep
 from shardfit.lazy.lazy_tensor import LazyTensor, lazy_parameter, loaded_value, unread_source
-from shardfit.lazy.own_weights import in_files
+from shardfit.lazy.own_weights import in_files, is_large_host_tensor
+from shardfit.machine.usage import blocks_in_files
 from shardfit.memory.applicability import NamedTechniques
 from shardfit.memory.batch_sample import TensorSample
 from shardfit.memory.budgets import Budgets
@@ -179,7 +180,15 @@ def architecture_of(device: torch.device) -> int | None:
 
 def _in_files(models: list[nn.Module]) -> set[torch.Tensor]:
     """The weights that take none of the host's memory until they are placed."""
-    return {weight for model in models for weight in model.parameters() if in_files([loaded_value(weight)])}
+    values = {weight: loaded_value(weight) for model in models for weight in model.parameters()}
+    # `load_file` maps its file. A rehearsal also maps what `torch.load` would read, but counts that in a block.
+    places = {
+        weight: (value.data_ptr(), value.nbytes)
+        for weight, value in values.items()
+        if is_large_host_tensor(value) and not ((block := fake_storage.block_of(value)) and block.pools)
+    }
+    mapped = blocks_in_files(set(places.values()))
+    return {weight for weight, value in values.items() if places.get(weight) in mapped or in_files([value])}
 
 
 def _replace_device_tensors(module: nn.Module, device: torch.device) -> Iterator[torch.Tensor]:

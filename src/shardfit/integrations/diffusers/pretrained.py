@@ -5,6 +5,7 @@ in place of the files' contents. A pipeline loads each of its models in this way
 """
 
 import inspect
+import os
 from collections.abc import Mapping
 from contextvars import ContextVar
 from types import ModuleType
@@ -18,13 +19,32 @@ from shardfit.lazy.materialize import load_when_run, occupy_devices
 from shardfit.lazy.weight_files import NotLazyError, announce_not_lazy, open_checkpoint
 from shardfit.patching.patcher import Function, Patcher
 from shardfit.spec.errors import CheckpointError
+from shardfit.spec.notices import announce
 
 _HOST = torch.device("cpu")
+_LOADER_ARGUMENTS = {
+    *("model", "state_dict", "resolved_model_file", "pretrained_model_name_or_path", "loaded_keys"),
+    *("device_map", "low_cpu_mem_usage"),
+}
 # Inside a model's `from_pretrained`. Other loaders, such as that of LoRA files, also call `load_state_dict`.
 _is_loading_model: ContextVar[bool] = ContextVar("is_loading_model", default=False)
 
 
+def has_known_loader(modeling_utils: ModuleType) -> bool:
+    """Before 0.33 diffusers took other arguments, and by default went past `_load_pretrained_model`."""
+    loader = getattr(getattr(modeling_utils, "ModelMixin", None), "_load_pretrained_model", None)
+    if not loader or not all(hasattr(modeling_utils, name) for name in ("load_state_dict", "_determine_device_map")):
+        return False
+    return inspect.signature(loader).parameters.keys() >= _LOADER_ARGUMENTS
+
+
 def patch_loading(patcher: Patcher, modeling_utils: ModuleType) -> None:
+    if not has_known_loader(modeling_utils):
+        announce(
+            "note: shardfit leaves this release of diffusers to load its models as usual, so every rank reads them "
+            "whole. For lazy loading, run: pip install --upgrade diffusers"
+        )
+        return
     patcher.wrap(modeling_utils.ModelMixin, "from_pretrained", _from_pretrained)
     patcher.wrap(modeling_utils.ModelMixin, "_load_pretrained_model", _load_weights)
     patcher.wrap(modeling_utils, "load_state_dict", _open_file)
@@ -41,7 +61,8 @@ def _from_pretrained(original: Function, /, *args: object, **kwargs: object) -> 
 
 def _open_file(original: Function, path: str, *args: object, **kwargs: object) -> object:
     """For a checkpoint of one file. That of several is opened by `_load_weights`."""
-    if _is_loading_model.get():
+    # Some releases also pass a state dict that is already open, or a member of a DDUF archive.
+    if _is_loading_model.get() and isinstance(path, str | os.PathLike) and not kwargs.get("dduf_entries"):
         try:
             return _open([path], may_map=not kwargs.get("disable_mmap"))
         except NotLazyError:
@@ -101,6 +122,8 @@ def _lazy_device(given: Mapping[str, Any]) -> torch.device:
         raise NotLazyError("diffusers shards it")
     if given.get("hf_quantizer") is not None:
         raise NotLazyError("it is quantized")
+    if given.get("dduf_entries"):
+        raise NotLazyError("it lies in a DDUF archive")
     if len(devices) > 1 or devices[0] == "disk":
         raise NotLazyError("its device map spreads or offloads it")
     if not given.get("low_cpu_mem_usage", True):

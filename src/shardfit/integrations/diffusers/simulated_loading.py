@@ -6,6 +6,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from shardfit.integrations.diffusers.pretrained import has_known_loader
 from shardfit.patching.patcher import Function, Patcher
 from shardfit.simulate.checkpoint_io import empty_checkpoint
 from shardfit.spec.errors import NO_FORECAST, UntraceableError
@@ -17,6 +18,9 @@ _WEIGHT_FILES = ["*.safetensors", "*.bin", "*.ckpt", "*.pt", "*.msgpack", "*.onn
 def simulate_loading(modeling_utils: ModuleType) -> None:
     """Where there are no weights, the config gives their shapes. Call after shardfit's patch of `from_pretrained`."""
     patcher = Patcher()
+    if not has_known_loader(modeling_utils):
+        patcher.wrap(modeling_utils.ModelMixin, "from_pretrained", _refuse)
+        return
     patcher.wrap(modeling_utils, "_fetch_index_file", _find_index_locally)
     patcher.wrap(modeling_utils, "_fetch_index_file_legacy", _find_index_locally)
     patcher.wrap(modeling_utils, "_get_model_file", _find_locally)
@@ -29,6 +33,10 @@ def download_no_weights(pipeline_utils: ModuleType) -> None:
         return original(*args, ignore_patterns=[*(ignore_patterns or ()), *_WEIGHT_FILES], **kwargs)
 
     Patcher().wrap(pipeline_utils, "snapshot_download", download)
+
+
+def _refuse(original: Function, /, *args: object, **kwargs: object) -> object:
+    raise UntraceableError(f"this release of diffusers cannot load a model without reading its weights. {NO_FORECAST}")
 
 
 def _find_index_locally(original: Function, **kwargs: object) -> Path | None:
