@@ -94,11 +94,11 @@ def allocator_peak():
     found.append(peak)
 
 
-def real_peak(folder, layout, dtype, precision, recompute, lora, measure=allocator_peak, batch=BATCH, logits="whole"):
+def real_peak(folder, layout, dtype, precision, recompute, lora, measure=allocator_peak, batch=BATCH, **techniques):
     AcceleratorState._reset_state()
     gc.collect()
     with measure() as found:
-        accelerator = shardfit.Accelerator(layout=layout, recompute=recompute, logits=logits, mixed_precision=precision)
+        accelerator = shardfit.Accelerator(layout=layout, recompute=recompute, mixed_precision=precision, **techniques)
         model = shardfit.load(folder, dtype=dtype, disable_mmap=True).train()  # the allocator sees no mapped page
         if lora:
             model = peft.get_peft_model(model, peft.LoraConfig(r=lora, target_modules="all-linear"))
@@ -113,11 +113,11 @@ def real_peak(folder, layout, dtype, precision, recompute, lora, measure=allocat
     return found[0]
 
 
-def forecast_device(folder, layout, dtype, precision, recompute, lora, gpus=None, batch=BATCH, logits="whole"):
+def forecast_device(folder, layout, dtype, precision, recompute, lora, gpus=None, batch=BATCH, **techniques):
     job = {"dtype": dtype, "mixed_precision": precision, "batch_size": batch, "seq_len": LENGTH}
     adapters = {"lora_rank": lora, "lora_targets": "all-linear"} if lora else {}
     ranks = {"gpus": gpus, "cpu": not gpus, "num_processes": dist.get_world_size()}
-    options = PlanOptions.of(**ranks, layout=layout, recompute=recompute, logits=logits, **job, **adapters)
+    options = PlanOptions.of(**ranks, layout=layout, recompute=recompute, **techniques, **job, **adapters)
     return answer(read_plan_request([str(folder)], options)).devices[0]
 
 

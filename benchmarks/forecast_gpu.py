@@ -1,11 +1,14 @@
 """On a GPU: the forecast beside `max_memory_allocated()` and NVML. Without one it skips.
 
 Each row is a real run in a process of its own. With several GPUs, the sharded layouts run too.
+With --techniques: each technique and all together, on one GPU and in this process, without cuBLAS's workspaces.
 """
 
+import gc
 import json
 import subprocess
 import sys
+import tempfile
 
 import torch
 from checkpoints import checkpoint
@@ -22,6 +25,61 @@ JOBS = [
     *({"dtype": "bfloat16", "quantize": kind, "lora_rank": 16} for kind in ("nf4", "int8")),
 ]
 SHARDED = [{"dtype": "float32", "layout": layout, "num_processes": 2} for layout in ("replicate", "zero2", "zero3")]
+OFF = {"recompute": "none", "logits": "whole", "tile": "none", "offload_activations": "none", "offload": "none"}
+TECHNIQUES = [
+    {},
+    {"logits": "chunked"},
+    {"recompute": "3"},
+    {"recompute": "all"},
+    {"tile": "all"},
+    {"recompute": "all", "offload_activations": "cpu"},
+    {"recompute": "all", "offload_activations": "disk"},
+    {"logits": "chunked", "recompute": "all", "tile": "all", "offload_activations": "cpu"},
+    {"logits": "chunked", "recompute": "all", "tile": "all", "offload_activations": "cpu", "offload": "cpu"},
+]
+ROWS, LENGTH = 8, 256
+
+
+def allocated_peak(folder, settings):
+    """Over two steps, less what the process held before: cuBLAS's workspaces."""
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state()
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before, accelerator = torch.cuda.memory_allocated(), shardfit.Accelerator(**settings)
+    model = shardfit.load(folder).train()
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    tokens = torch.randint(2, 512, (ROWS, LENGTH), device=accelerator.device)
+    for _ in range(2):
+        output = model(input_ids=tokens, labels=tokens, use_cache=settings["recompute"] == "none")
+        accelerator.backward(output.loss)
+        optimizer.step()
+        optimizer.zero_grad()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def compare_techniques(folder):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    from shardfit.plan.forecast import answer
+    from shardfit.plan.options import PlanOptions, read_plan_request
+
+    sizes = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4, "num_hidden_layers": 6}
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", vocab_size=4096, **sizes)).save_pretrained(folder)
+    weight = torch.ones(8, 8, device="cuda", requires_grad=True)
+    torch.addmm(weight[0], weight, weight).sum().backward()  # makes the workspaces of both threads
+    print("| Techniques | max_memory_allocated() | Error of tensor_peak_bytes |")
+    print("| --- " * 3 + "|")
+    for techniques in TECHNIQUES:
+        layout = "zero3" if "offload" in techniques else "replicate"
+        settings = {**OFF, **techniques, "layout": layout, "offload_dir": folder}
+        options = PlanOptions.of(**settings, num_processes=1, batch_size=ROWS, seq_len=LENGTH)
+        device = answer(read_plan_request([folder], options)).devices[0]
+        ours = device.tensor_peak_bytes - device.usage.peaks[device.peak_phase]["overhead"]
+        real, name = allocated_peak(folder, settings), ", ".join(map(" ".join, techniques.items())) or "none"
+        print(f"| {name} | {real / 2**20:,.1f} MiB | {100 * (ours / real - 1):+.2f}% |", flush=True)
 
 
 def run_for_real(folder, job):
@@ -68,10 +126,13 @@ def compare(folder, job):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
+    if sys.argv[2:]:
         run_for_real(sys.argv[1], json.loads(sys.argv[2]))
     elif not torch.cuda.device_count():
         print("Skipped: torch sees no GPU.")
+    elif sys.argv[1:] == ["--techniques"]:
+        with tempfile.TemporaryDirectory() as scratch:
+            compare_techniques(scratch)
     else:
         print("| Job | max_memory_allocated() | Error of tensor_peak_bytes | NVML | Error of peak_bytes |")
         print("| --- " * 5 + "|")

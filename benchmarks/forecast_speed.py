@@ -11,11 +11,17 @@ from pathlib import Path
 from measure import measure
 
 MODELS = Path(__file__).parents[1] / "examples/models"
-PLAN = [sys.executable, "-m", "shardfit", "plan", "--layout", "zero3", "--recompute", "all"]
+PLAN = [sys.executable, "-m", "shardfit", "plan"]
+ONE = ["--layout", "zero3", "--recompute", "all"]
+SEARCH = [*PLAN, MODELS / "llama-3-8b", "--host-memory", "1900GB"]
 ROWS = {
     "import": [sys.executable, "-c", "import torch, transformers.models.llama.modeling_llama"],
-    "llama-3-8b on 8 GPUs": [*PLAN, MODELS / "llama-3-8b", "--gpus", "8xH100"],
-    "llama-3-405b on 512 GPUs": [*PLAN, MODELS / "llama-3-405b", "--gpus", "8xH100", "--nodes", 64],
+    "one plan: llama-3-8b on 8 GPUs": [*PLAN, MODELS / "llama-3-8b", *ONE, "--gpus", "8xH100"],
+    "one plan: llama-3-405b on 512 GPUs": [*PLAN, MODELS / "llama-3-405b", *ONE, "--gpus", "8xH100", "--nodes", 64],
+    "search: llama-3-8b, 8 GPUs, 2,048 tokens": [*SEARCH, "--gpus", "8xH100"],
+    "search: llama-3-8b, 8 GPUs, 32,768 tokens": [*SEARCH, "--gpus", "8xH100", "--seq-len", 32768],
+    "search: llama-3-8b, 1 GPU, 500,000 tokens": [*SEARCH, "--gpus", "H100", "--seq-len", 500000],
+    "search: llama-3-8b, 8 GPUs, 500,000 tokens": [*SEARCH, "--gpus", "8xH100", "--seq-len", 500000],
 }
 
 
@@ -29,12 +35,11 @@ def timed(command):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=1)
     rounds = [[timed(command) for command in ROWS.values()] for _ in range(parser.parse_args().repeats)]
-    print("| Work | CPU seconds | Wall seconds | CPU, to the row above | Peak |")
+    print("| Work | CPU seconds | Wall seconds | CPU, to the import | Peak |")
     print("| --- " * 5 + "|")
-    above = None
+    first = None
     for name, runs in zip(ROWS, zip(*rounds, strict=True), strict=True):
         cpu, wall, peak = map(min, zip(*runs, strict=True))
-        print(f"| {name} | {cpu:.1f} | {wall:.1f} | {f'{cpu / above:.2f}' if above else '-'} | {peak:,} MiB |")
-        above = cpu
+        print(f"| {name} | {cpu:.1f} | {wall:.1f} | {cpu / (first := first or cpu):.2f} | {peak:,} MiB |")

@@ -208,9 +208,11 @@ def test_an_error_of_the_allocator_gets_its_numbers_and_flags(site):
         r"cause: gpu-capacity \(high confidence\), rank 1, phase forward, at \S+script.py:10\n", job.stderr
     )
     assert "A request for 2,048 MiB failed on GPU 1" in job.stderr
-    assert re.findall(r"^    (--\w+ \w+)", job.stderr, re.MULTILINE) == [
+    assert re.findall(r"^    (--[\w-]+ \w+)", job.stderr, re.MULTILINE) == [
         "--logits chunked",
         "--recompute all",
+        "--offload-activations cpu",
+        "--tile all",
         "--offload cpu",
     ]
 

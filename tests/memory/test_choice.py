@@ -12,7 +12,9 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import shardfit
+from shardfit.distributed.context import context
 from shardfit.lazy.lazy_tensor import unread_source
+from shardfit.memory.candidates import DecisionLog
 
 pytestmark = pytest.mark.empty_gpus
 LAYERS, WIDTH = 48, 48
@@ -124,3 +126,12 @@ def test_models_that_differ_between_ranks_are_named():
     accelerator = shardfit.Accelerator(layout="zero3")
     with pytest.raises(shardfit.ShardfitError, match="differs between rank 0 and rank 1, in bias"):
         accelerator.prepare(nn.Linear(3, 3 + accelerator.process_index))
+
+
+@pytest.mark.on_ranks(2)
+def test_the_techniques_that_load_is_given_hold_at_prepare(checkpoints):
+    model = shardfit.load(checkpoints / "llama", recompute=1, logits="chunked")
+    shardfit.Accelerator(layout="replicate").prepare(nn.Sequential(model))
+    assert str(context().get(DecisionLog).plans[-1]) == "replicate + chunked logits + recompute 1"
+    with pytest.raises(shardfit.UsageError, match="--tile 'some' is not known"):
+        shardfit.load(checkpoints / "llama", tile="some")

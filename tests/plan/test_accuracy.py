@@ -98,6 +98,29 @@ def test_chunked_logits_are_near_real_ranks(families, family, job):
         assert forecast == pytest.approx(real, rel=0.02), (forecast, real)
 
 
+@pytest.mark.on_ranks(2)
+@pytest.mark.parametrize(
+    ("layout", "recompute", "techniques"),
+    [
+        ("replicate", "2", {}),
+        ("zero2", "none", {"tile": "all"}),
+        ("replicate", "all", {"offload_activations": "disk"}),
+        ("zero3", "all", {"offload_activations": "cpu"}),
+        ("zero3", "all", {"offload_activations": "cpu", "tile": "all", "logits": "chunked", "offload": "cpu"}),
+    ],
+    ids=["some blocks", "tiles", "to disk", "to the host", "all together"],
+)
+def test_each_technique_is_near_real_ranks(families, layout, recompute, techniques):
+    cpu, job = benchmark("forecast_cpu"), (families / "llama", layout, "float32", "no", recompute, None)
+    if not gpus():  # whose device is the host
+        techniques = {**techniques, "offload": "none"} | ({"offload_activations": "disk"} if recompute == "all" else {})
+    options = {"batch": 12, "offload_dir": str(families), **techniques}
+    real = cpu["real_peak"](*job, measure, **options)
+    if dist.get_rank() == 0:
+        forecast = without_workspaces(cpu["forecast_device"](*job, gpus(), **options))
+        assert forecast == pytest.approx(real, rel=0.02), (forecast, real)
+
+
 def generate(folder, layout):
     """The real model after a real run, and a function that forecasts that run for this rank."""
     model = shardfit.load(folder, dtype="float32", layout=layout)

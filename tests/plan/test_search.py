@@ -1,11 +1,20 @@
 """What `plan` counts, chooses and suggests."""
 
 import math
+import re
 
 import pytest
 from support.plans import MIB, chosen, forecast, peak, write_config
 
+from shardfit.cli.render.forecast_text import print_forecast
+from shardfit.config.variables import worker_variables
+from shardfit.plan.forecast import search
+from shardfit.plan.models import find_model
+from shardfit.plan.options import PlanOptions, read_plan_request
+from shardfit.plan.planner import Planner
 from shardfit.spec import allowances
+from shardfit.spec.errors import UsageError
+from shardfit.spec.parallel_plan import ParallelPlan
 
 WEIGHTS = 2 * (2 * 8000 * 1024 + 3 * (3 * 1024 * 8192 + 2 * 1024 * 1024 + 2 * 1024 * 256 + 2 * 1024) + 1024)
 JOB = {"gpus": "4xA100-40GB", "batch_size": 4, "seq_len": 1024}
@@ -72,6 +81,76 @@ def test_the_fastest_setting_with_room_is_chosen(model, setting, expected):
     assert (str(outcome.plan), outcome.verdict) == (expected, "fits")
 
 
+def test_the_fewest_recomputed_blocks_are_chosen_and_the_ladder_is_shown(model, capsys):
+    job = {"gpus": "A100-40GB", "batch_size": 8, "seq_len": 1024, "logits": "chunked"}
+    plan = forecast(model, **job, device_memory=budget_for(chosen(model, **job, layout="replicate", recompute=1)))
+    assert [rung["layout"]["recompute"] for rung in plan.as_json()["ladder"]] == [False, True, 1]
+    assert type(plan.as_json()["layout"]["recompute"]) is int
+    assert "--recompute 1 " in " ".join(plan.command)
+    print_forecast(plan)
+    assert re.search(r"\+ recompute .* fits +\+\d+%\n  only recompute 1 .* fits +\+\d+%", capsys.readouterr().out)
+
+
+def test_costs_are_counted_in_the_trace(model):
+    tokens, block, head = 4 * 1024, 3 * 1024 * 8192 + 2 * 1024 * 1024 + 2 * 1024 * 256, 8000 * 1024
+    inputs, attention = 3 * tokens * 1024 * 2, 4 * tokens * 1024 * 1024
+    plain = chosen(model, layout="replicate", logits="chunked", **JOB).cost
+    assert (plain.flops, plain.extra_flops) == (
+        pytest.approx(6 * tokens * (3 * block + head) + 3 * 3.5 * attention, rel=0.001),
+        0,
+    )
+    assert plain.network_bytes == pytest.approx(2 * WEIGHTS * 3 / 4, rel=0.001)
+
+    moved = chosen(model, layout="replicate", offload_activations="disk", offload_dir="scratch", **JOB)
+    # A recomputation ends before the block's last product, whose result no gradient needs.
+    assert moved.cost.extra_flops == pytest.approx(3 * (2 * tokens * (block - 1024 * 8192) + attention), rel=0.001)
+    assert moved.cost.flops == pytest.approx(plain.flops + moved.cost.extra_flops, rel=0.001)
+    assert moved.summary()["disk_peak_bytes"] == 4 * inputs
+    assert inputs < moved.cost.disk_bytes <= 2 * inputs
+    held = chosen(model, layout="replicate", offload_activations="cpu", **JOB).hosts[0].usage.peaks["backward"]
+    assert 4 * inputs <= held["activations"] <= 5 * inputs
+
+
+def test_activations_go_to_disk_only_with_a_folder_which_a_refusal_offers(tmp_path):
+    model = write_config(tmp_path, num_hidden_layers=10, intermediate_size=1024)
+    job = {"gpus": "A10", "batch_size": 32, "seq_len": 4096, "logits": "chunked", "tile": "all", "offload": "none"}
+    needed = chosen(model, **job, layout="replicate", offload_activations="disk", offload_dir="scratch")
+    job.update(device_memory=budget_for(needed), host_memory=needed.hosts[0].peak_bytes + 200 * MIB)
+    refused = forecast(model, **job)
+    assert not refused.outcome.has_room
+    assert any("disk --offload-dir DIR" in change.flags and change.outcome.has_room for change in refused.changes)
+    assert chosen(model, **job, offload_dir="scratch").plan == needed.plan
+
+
+def test_offloaded_activations_need_recomputed_blocks(model):
+    with pytest.raises(UsageError, match="with --recompute none there are none"):
+        chosen(model, gpus="A10", recompute="none", offload_activations="cpu")
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        ParallelPlan("replicate", recompute=5, logits="chunked"),
+        ParallelPlan("zero3", "all", True, "chunked", True, "cpu"),
+    ],
+    ids=str,
+)
+def test_shallow_copies_give_the_peaks_and_costs_of_the_full_depth(tmp_path, plan):
+    asked = read_plan_request([str(write_config(tmp_path, num_hidden_layers=20))], PlanOptions.of(**JOB))
+    planner = Planner(asked.work, [find_model(str(tmp_path))], asked.hardware, worker_variables(asked.request))
+    quick, full = planner.quick_outcome(plan), planner.outcome(plan)
+    assert not quick.devices[0].usage.timeline
+    assert quick.devices[0].tensor_peak_bytes == pytest.approx(full.devices[0].tensor_peak_bytes, rel=0.001)
+    assert vars(quick.cost) == pytest.approx(vars(full.cost), rel=0.001)
+
+
+def test_a_model_whose_later_blocks_differ_is_searched_at_full_depth(tmp_path):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 4096, "mlp_only_layers": [0, 1, 2]}
+    model = write_config(tmp_path, "qwen3_moe", num_hidden_layers=10, intermediate_size=256, **experts)
+    found = search(read_plan_request([str(model)], PlanOptions.of(gpus="H100", seq_len=64)))
+    assert not found.planner.extrapolates
+
+
 def test_only_a_certain_need_refuses(model):
     least = peak(model, layout="zero3", **JOB) + allowances.LEAST_CONTEXT
     assert chosen(model, layout="zero3", device_memory=least, **JOB).verdict == "tight"
@@ -96,7 +175,7 @@ def test_when_nothing_fits_the_changes_are_ranked_and_true(model):
     assert (plan.changes[0].alters_result, plan.changes[0].outcome.has_room) == (False, True)
     (shorter,) = [change for change in plan.changes if change.flags == "--seq-len 1024"]
     assert shorter.alters_result
-    again = peak(model, **{**job, "seq_len": 1024}, layout="replicate", recompute="all", logits="chunked")
+    again = peak(model, **{**job, "seq_len": 1024, **plan.outcome.plan.flags})
     assert shorter.outcome.devices[0].tensor_peak_bytes == again
 
 

@@ -17,7 +17,7 @@ ROW = """
         Technique(
             words=("none", "all"),
             values=(False, True),
-            cost=5,
+            cost=6,
             noun="tiling",
             config_noun="tiled MLPs",
             help="runs each MLP on a few tokens at a time",
@@ -41,7 +41,7 @@ from shardfit.explain.diagnosis import Cause
 from shardfit.explain.fixes import FailedJob, fixes_for
 from shardfit.launch import node
 from shardfit.launch.rendezvous.agreement import compare, terms_of
-from shardfit.memory.search import candidate_plans
+from shardfit.memory.search_space import open_space
 from shardfit.spec.parallel_plan import ParallelPlan, ParallelRequest
 
 found, jobs = {}, []
@@ -72,7 +72,8 @@ found["nodes"] = compare(terms_of(jobs[0]), terms_of(jobs[1]), 1)[0]
 found["run folder"] = jobs[1].as_json()["placement"]
 found["advice"] = [fixes_for(Cause.GPU_CAPACITY, "forward", FailedJob(True, job.plan)) for job in jobs[:2]]
 request = ParallelRequest(techniques={"logits": "whole"})
-found["search"] = list(map(str, candidate_plans(["zero2", "zero3"], ParallelPlan(), request, True, False)))
+space = open_space(["zero2", "zero3"], ParallelPlan(), request, trains=True, can_offload=False, on_host=True)
+found["search"] = [str(step.plan) for step in space.steps_from(space.start)]
 with output("prepare"):
     found["is applied"] = shardfit.Accelerator(tiled_mlp="all").prepare(torch.nn.Sequential(torch.nn.ReLU())).is_tiled
 Path("found.json").write_text(json.dumps(found))
@@ -100,8 +101,7 @@ def test_it_has_flags(found):
 
 
 def test_the_search_adds_it_in_the_order_of_its_cost(found):
-    additions = ["", " + tiled-mlp", " + recompute", " + tiled-mlp + recompute"]
-    assert found["search"] == [layout + added for added in additions for layout in ("zero2", "zero3")]
+    assert found["search"] == ["zero3", "zero2 + tiled-mlp", "zero2 + recompute", "zero2 + tile"]
 
 
 def test_a_plan_file_carries_it_to_the_launcher(found):

@@ -3,7 +3,6 @@
 import functools
 import runpy
 
-from shardfit.memory.search import best
 from shardfit.plan.forecast import answer, search
 from shardfit.plan.options import PlanOptions, read_plan_request
 from support.jobs import ROOT
@@ -19,7 +18,7 @@ def forecast(*models, **options):
 
 def chosen(*models, **options):
     """The outcome alone, without the traces for limits and changes."""
-    return best(search(read_plan_request(list(map(str, models)), PlanOptions.of(**options)))[1])
+    return search(read_plan_request(list(map(str, models)), PlanOptions.of(**options))).chosen
 
 
 def peak(*models, **options):

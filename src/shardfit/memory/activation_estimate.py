@@ -18,13 +18,17 @@ from torch.utils.data import DataLoader
 from shardfit.distributed.ranks import all_gather_object
 from shardfit.memory import batch_sample, estimates
 from shardfit.memory.candidates import Candidates, Choice
-from shardfit.memory.search import best, try_in_order
+from shardfit.memory.search import Search, nearest
+from shardfit.memory.search_space import SearchSpace
 from shardfit.simulate.fork import Child, gist
 from shardfit.spec.allowances import ALLOCATOR_SLACK
 from shardfit.spec.errors import UntraceableError
+from shardfit.spec.forecast import Pressure
 from shardfit.spec.layout import Topology
+from shardfit.spec.notices import status_line
 from shardfit.spec.parallel_plan import ParallelPlan
 from shardfit.spec.usage import Trace, Usage
+from shardfit.train.block_calls import find_blocks
 
 STRICT_VARIABLE = "SHARDFIT_STRICT_TRACE"
 _PATIENCE_SECONDS = 240  # for all traces, while the other ranks wait in a collective
@@ -37,10 +41,21 @@ class _TracedCandidate:
     plan: ParallelPlan
     candidates: Candidates
     trace: Trace
+    blocks: int
 
     @property
     def needs(self) -> list[estimates.Need]:
         return _needs(self.candidates, self.plan, self.trace)
+
+    @property
+    def pressures(self) -> list[Pressure]:
+        found = []
+        for need in self.needs:
+            is_host = bool(need.pool.local_ranks)
+            peaks = (self.trace.host if is_host else self.trace.device).peaks
+            parts = max(peaks.values(), key=lambda parts: sum(parts.values()))
+            found.append(Pressure(need.load, parts, is_host, computes=bool(need.pool.ranks)))
+        return found
 
     def load_without(self, kinds: Collection[str]) -> float:
         return estimates.tightest(_needs(self.candidates, self.plan, self.trace, tuple(kinds))).load
@@ -66,14 +81,14 @@ class ActivationEstimate:
     # Given a batch, what traces the job under a plan. That is called in a forked process, and may ruin it.
     tracer: Callable[[object, Topology], Callable[[ParallelPlan], Trace]]
 
-    def __call__(self, candidates: Candidates, choice: Choice, plans: list[ParallelPlan]) -> Choice:
+    def __call__(self, candidates: Candidates, choice: Choice, space: SearchSpace) -> Choice:
         """A collective."""
-        if not plans[1:]:
+        if not space.steps_from(space.start):
             return choice
         revised, fault = choice, None
         try:
             if self.is_rank_0:
-                revised = self._revise(candidates, choice, plans)
+                revised = self._revise(candidates, choice, space)
         except Exception as error:
             revised = dataclasses.replace(choice, remark=f"before activations, which were not forecast: {gist(error)}")
             # An `UntraceableError` as such names a known limit, such as an iterable dataset.
@@ -84,7 +99,7 @@ class ActivationEstimate:
             raise RuntimeError(f"the trace of --layout auto failed on rank 0, and {STRICT_VARIABLE} is 1:\n{fault}")
         return revised
 
-    def _revise(self, candidates: Candidates, choice: Choice, plans: list[ParallelPlan]) -> Choice:
+    def _revise(self, candidates: Candidates, choice: Choice, space: SearchSpace) -> Choice:
         needs = choice.options[choice.plan]
         loader = batch_sample.training_loader(self.loaders)
         host = next(need.pool.budget for need in needs if need.pool.local_ranks)
@@ -104,20 +119,24 @@ class ActivationEstimate:
 
         trace_under = self.tracer(batch, candidates.topology)
         deadline = time.monotonic() + _PATIENCE_SECONDS
+        blocks = max(len(find_blocks(model)) for model in self.models)
 
         def judge(plan: ParallelPlan) -> _TracedCandidate:
+            show(f"tracing {plan}")
             trace = Child(functools.partial(trace_under, plan)).result(max(1, deadline - time.monotonic()))
-            return _TracedCandidate(plan, candidates, trace)
+            return _TracedCandidate(plan, candidates, trace, blocks)
 
-        tried = try_in_order(plans, judge, in_parallel=False)
-        # If nothing fits, either the job is lost or the trace is wrong. Neither is worth the time that offload takes.
-        chosen = best(
-            [each for each in tried if each.fits or not any(t.to_host for t in each.plan.differences(choice.plan))]
-        )
+        with status_line() as show:
+            chosen = (search := Search(space, judge)).run()
+        tried = search.tried.values()
+        if not chosen.fits:
+            # Either the job is lost or the trace is wrong. Neither is worth the time that offload takes.
+            chosen = nearest(each for each in tried if not any(t.to_host for t in each.plan.differences(choice.plan)))
         remark = f"with the activations of a batch of {shape}"
         if not chosen.trace.is_certain:
             remark += ", some of whose sizes depend on the data"
-        return Choice(chosen.plan, choice.options | {each.plan: each.needs for each in tried}, remark, True)
+        options = {each.plan: each.needs for each in [*search.ladder, chosen] if each.load > 1 or each is chosen}
+        return Choice(chosen.plan, choice.options | options, remark, True, batch_sample.tokens(batch))
 
 
 def _needs(

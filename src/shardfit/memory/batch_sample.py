@@ -125,6 +125,11 @@ def generous_bound(models: list[nn.Module], batch: object) -> int:
     return math.ceil(tokens * widths * _BYTES_PER_WIDTH * (1 + length / _TOKENS_PER_DOUBLING))
 
 
+def tokens(batch: object) -> int:
+    """The elements of its largest integer tensor, or 0 if it has none."""
+    return max((sample.count for sample in _samples(batch) if sample.values is not None), default=0)
+
+
 def describe(batch: object) -> str:
     return " x ".join(map(str, _largest(batch).shape))
 

@@ -1,9 +1,11 @@
 """What the user allows a rank, and what it has room for."""
 
 import os
+import weakref
 from collections.abc import Iterable, Sequence
 
 import torch
+from torch import nn
 
 from shardfit.config.flags import read_parallel_request, require_offload_dir
 from shardfit.distributed.context import context
@@ -54,6 +56,15 @@ def request_from(
     if offload_dir is not None:
         require_usable(changes["offload_dir"], f"{caller}(offload_dir=...)")
     return request
+
+
+class LoadedWith(weakref.WeakKeyDictionary[nn.Module, dict[str, str]]):
+    """A component of the context: the techniques that `shardfit.load` was given for a model, as flags by name."""
+
+    def flags_for(self, models: Iterable[nn.Module]) -> dict[str, str]:
+        """A loaded model may be a part of one of them, as under an adapter."""
+        parts = (part for model in (models if self else ()) for part in model.modules() if part in self)
+        return {name: value for part in parts for name, value in self[part].items()}
 
 
 class Budgets:

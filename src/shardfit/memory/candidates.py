@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from shardfit.memory import estimates
 from shardfit.memory.estimates import ModelBytes, Need, PlannedModels
+from shardfit.memory.search_space import SearchSpace
 from shardfit.spec.capacity import Rank
 from shardfit.spec.layout import Topology
 from shardfit.spec.parallel_plan import ParallelPlan
@@ -51,7 +52,7 @@ class Choice:
     options: dict[ParallelPlan, list[Need]]  # that were weighed, fastest first
     remark: str = "before activations"
     is_traced: bool = False
-    traced_tokens: int = 0  # of the batch in the trace, if they are known
+    traced_tokens: int = 0  # the elements of the traced batch's largest integer tensor, or 0
 
     @property
     def need(self) -> Need:
@@ -79,29 +80,28 @@ class DecisionLog:
 
 
 # Given the choice by bytes, and the plans from there on. A collective.
-Reviser = Callable[[Candidates, Choice, list[ParallelPlan]], Choice]
+Reviser = Callable[[Candidates, Choice, SearchSpace], Choice]
 
 
-def by_bytes(candidates: Candidates, plans: list[ParallelPlan]) -> Choice:
+def by_bytes(candidates: Candidates, space: SearchSpace) -> Choice:
     """The first layout with room, or else the last, which needs least. A technique only takes a refusal's place."""
     options = {}
-    for plan in (plan for plan in plans if not plan.differences(plans[0])):
+    for plan in (dataclasses.replace(space.start, layout=layout) for layout in space.layouts or [space.start.layout]):
         options[plan] = candidates.needs(plan)
         if estimates.tightest(options[plan]).comfortable:
             break
     choice = Choice(list(options)[-1], options)
-    smaller = (plan for plan in plans if any(not each.frees for each in plan.differences(choice.plan)))
+    smaller = (step.plan for step in space.steps_from(choice.plan) if step.technique and not step.technique.frees)
     for plan in smaller if choice.need.impossible else ():
         if (other := Choice(plan, {**options, plan: candidates.needs(plan)})).need.load <= 1:
             return other
     return choice
 
 
-def from_there_on(candidates: Candidates, plans: list[ParallelPlan], first: ParallelPlan) -> list[ParallelPlan]:
-    """Those that a trace may choose. It sees only part of the script, so it takes none faster than the bytes did."""
-    rest = plans[plans.index(first) :]
+def from_there_on(candidates: Candidates, space: SearchSpace, first: ParallelPlan) -> SearchSpace:
+    """What a trace may choose. It sees only part of the script, so it takes no plan faster than the bytes did."""
+    rest = space.starting_at(first)
     if candidates.is_trainable and not candidates.is_trained:
         # Its training is only assumed. Freeing activations, unlike sharding, costs nothing if that is wrong.
-        return [plan for plan in rest if plan.layout == first.layout]
-    passed = {plan.layout for plan in plans[: plans.index(first)]} - {first.layout}
-    return [plan for plan in rest if plan.layout not in passed]
+        return dataclasses.replace(rest, layouts=(first.layout,))
+    return rest

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from shardfit.distributed.context import context
 from shardfit.memory.candidates import Decision, DecisionLog
 from shardfit.memory.estimates import Need, PlannedModels, certain_bytes, offloaded_bytes, tightest
+from shardfit.offload.settings import offload_folder
 from shardfit.spec.capacity import DEVICE_FLAG, HOST_FLAG
 from shardfit.spec.layout import ZERO3, Topology
 from shardfit.spec.notices import announce, count
@@ -66,6 +67,7 @@ def _warning(plan: ParallelPlan, need: Need, assumed: bool, traced: bool) -> str
         return (
             f"warning: this job may run out of memory: {_up_to(need)}. "
             "A smaller batch with more accumulation steps needs less."
+            + ("" if offload_folder() else " With --offload-dir DIR, activations can go to disk.")
         )
     if assumed:
         return (

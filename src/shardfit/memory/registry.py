@@ -19,7 +19,7 @@ from shardfit.memory import estimates, frozen, messages, model_bytes
 from shardfit.memory.budgets import Budgets, measure_rank
 from shardfit.memory.candidates import Candidates, Choice, Decision, DecisionLog, Reviser, by_bytes, from_there_on
 from shardfit.memory.estimates import ModelBytes, Need, PlannedModels
-from shardfit.memory.search import candidate_plans, layouts_to_try, needs_sharding
+from shardfit.memory.search_space import SearchSpace, layouts_to_try, needs_sharding, open_space
 from shardfit.spec.capacity import ACTIVATION_RESERVE, Rank
 from shardfit.spec.errors import DoesNotFitError, ShardfitError
 from shardfit.spec.layout import AUTO, REPLICATE, ZERO3, Layout, Topology
@@ -73,20 +73,21 @@ class ModelRegistry:
         new, candidates = self._measure(models, request, policy, device)
 
         layouts, reason = _layouts(request, given, inherited, candidates.topology)
-        plans = [dataclasses.replace(given, layout=layouts[0])]
+        space = SearchSpace(dataclasses.replace(given, layout=layouts[0]))
         if not inherited:
             # A model without an optimizer may never be trained, so it is not offloaded.
             can_shard, has_devices = in_group() or not is_host(device), any(rank.device for rank in self._ranks)
             can_offload = can_shard and has_devices and candidates.is_trained
-            plans = candidate_plans(layouts, given, request, candidates.is_trainable, can_offload)
-        choice = by_bytes(candidates, plans)
-        even_offloaded = plans[-1].offload == "all" and estimates.tightest(candidates.needs(plans[-1])).impossible
+            trains = candidates.is_trainable
+            space = open_space(layouts, given, request, trains=trains, can_offload=can_offload, on_host=is_host(device))
+        choice, smallest = by_bytes(candidates, space), space.smallest
+        even_offloaded = smallest.offload == "all" and estimates.tightest(candidates.needs(smallest)).impossible
         self._refuse_if_impossible(choice.need, candidates.job(choice.plan), even_offloaded)
         waiting = candidates.waiting.weights
         if not frozen.waiting_models_fit(candidates, choice.plan):
             candidates, choice = frozen.with_waiting_streamed(candidates, choice)
         if revise and request.layout == AUTO and not inherited and not choice.need.impossible:
-            candidates, choice = _revised(revise, candidates, choice, plans)
+            candidates, choice = _revised(revise, candidates, choice, space)
 
         if choice.is_traced:
             new[models[0]].traced = _added_by_trace(candidates, choice)
@@ -199,16 +200,14 @@ def _as_far_as_known(job: PlannedModels) -> PlannedModels:
     return estimates.as_known(job) if any(size.gradients for size, _ in job) else job
 
 
-def _revised(
-    revise: Reviser, candidates: Candidates, choice: Choice, plans: list[ParallelPlan]
-) -> tuple[Candidates, Choice]:
+def _revised(revise: Reviser, candidates: Candidates, choice: Choice, space: SearchSpace) -> tuple[Candidates, Choice]:
     """The waiting models are streamed before the job runs out of memory, or the trained ones go to the host."""
-    revised = revise(candidates, choice, from_there_on(candidates, plans, choice.plan))
+    revised = revise(candidates, choice, from_there_on(candidates, space, choice.plan))
     is_short = revised.need.load > 1 or revised.plan.offload != choice.plan.offload
     if revised.is_traced and is_short:
         smaller, choice = frozen.with_waiting_streamed(candidates, choice)
         if smaller != candidates:
-            return smaller, revise(smaller, choice, from_there_on(smaller, plans, choice.plan))
+            return smaller, revise(smaller, choice, from_there_on(smaller, space, choice.plan))
     return candidates, revised
 
 

@@ -2,9 +2,12 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 from shardfit.config.variables import worker_variables
-from shardfit.memory.search import best, candidate_plans, layouts_to_try, try_in_order
+from shardfit.memory.search import Search
+from shardfit.memory.search_space import SearchSpace, layouts_to_try, open_space
 from shardfit.plan import comparison, plan_file
 from shardfit.plan.models import Source, context_of, find_model
 from shardfit.plan.options import PlanRequest
@@ -15,12 +18,22 @@ from shardfit.simulate.fork import in_order
 from shardfit.spec.errors import UsageError
 from shardfit.spec.forecast import Forecast, Outcome
 from shardfit.spec.layout import AUTO, PIPELINE, REPLICATE
+from shardfit.spec.notices import status_line
 from shardfit.spec.parallel_plan import TECHNIQUES, ParallelPlan, ParallelRequest
 from shardfit.spec.work import Work
 
+_SAME_PEAK = 0.01  # the error up to which extrapolated peaks are trusted
 
-def search(asked: PlanRequest) -> tuple[Planner, list[Outcome]]:
-    """The plans that the flags leave open, up to the first that has room."""
+
+class Searched(NamedTuple):
+    planner: Planner
+    chosen: Outcome
+    tried: list[Outcome]
+    ladder: list[Outcome]
+
+
+def search(asked: PlanRequest, show: Callable[[str], None] = lambda text: None) -> Searched:
+    """Among the plans that the flags leave open. `show` is told what is being done."""
     work = asked.work
     sources = [find_model(name, work.task != "train", work.revision) for name in work.models]
     _require_usable_types(work, sources)
@@ -37,13 +50,48 @@ def search(asked: PlanRequest) -> tuple[Planner, list[Outcome]]:
         work, models=tuple(source.name for source in sources), named=tuple(asked.placement.techniques)
     )
     planner = Planner(work, sources, asked.hardware, worker_variables(asked.request))
-    plans = _plans(planner, asked.placement)
-    return planner, try_in_order(plans, planner.outcome, in_parallel=len(plans) > 1)
+    space = _space(planner, asked.placement)
+    return _search(dataclasses.replace(planner, extrapolates=bool(space.steps_from(space.start))), space, show)
+
+
+def _search(planner: Planner, space: SearchSpace, show: Callable[[str], None]) -> Searched:
+    """Shallow copies of the models lead the way, and a full trace of the chosen plan has the last word."""
+
+    def judge(plan: ParallelPlan) -> Outcome:
+        show(f"trace {len(found.tried) + 1}: {plan}")
+        return planner.quick_outcome(plan)
+
+    chosen = quick = (found := Search(space, judge)).run()
+    if not quick.devices[0].usage.timeline:
+        show(f"checking {quick.plan} at full depth")
+        chosen = planner.outcome(quick.plan)
+        if chosen.has_room != quick.has_room or not _have_same_peaks(quick, chosen):
+            return _search(dataclasses.replace(planner, extrapolates=False), space, show)
+        planner = dataclasses.replace(planner, process=chosen.process)
+    tried, ladder = (
+        [chosen if each is quick else each for each in some] for some in (found.tried.values(), found.ladder)
+    )
+    return Searched(planner, chosen, tried, ladder)
+
+
+def _have_same_peaks(first: Outcome, second: Outcome) -> bool:
+    """Those of the tensors in each phase, against the size of the whole peak."""
+    for ours, theirs in ((first.devices[0], second.devices[0]), (first.hosts[0], second.hosts[0])):
+        for phase, parts in theirs.usage.peaks.items():
+            error = sum(size - ours.usage.peaks[phase][kind] for kind, size in parts.items() if kind != "overhead")
+            if abs(error) > _SAME_PEAK * theirs.peak_bytes:
+                return False
+    return True
 
 
 def answer(asked: PlanRequest) -> Forecast:
-    planner, tried = search(asked)
-    work, chosen, searched = planner.work, best(tried), asked.placement.layout == AUTO
+    with status_line() as show:
+        return _answer(asked, show)
+
+
+def _answer(asked: PlanRequest, show: Callable[[str], None]) -> Forecast:
+    planner, chosen, tried, ladder = search(asked, show)
+    work, searched = planner.work, asked.placement.layout == AUTO
     forecast = Forecast(
         describe(planner),
         asked.hardware,
@@ -51,19 +99,21 @@ def answer(asked: PlanRequest) -> Forecast:
         plan_file.launch_flags(asked, chosen.plan),
         tried,
         notes=[*asked.notes, *assumptions(planner, chosen.plan, asked.placement.layout)],
+        ladder=ladder,
     )
     if not chosen.has_room:
-        smallest = _plans(planner, ParallelRequest())[-1]
-        found = changes(planner, chosen, None if smallest in _plans(planner, asked.placement) else smallest, searched)
+        show("tracing changes to the job")
+        found = changes(planner, chosen, _plans_left_out(planner, asked.placement), searched)
         forecast = dataclasses.replace(forecast, changes=found)
     elif searched:
+        show("tracing the largest batch and sequence")
         names = ("batch_size", "seq_len")
         limits = in_order(functools.partial(largest, planner, chosen, name) for name in names)
         forecast = dataclasses.replace(forecast, largest=dict(zip(names, limits, strict=True)))
     if asked.options.config_file or asked.request.deepspeed:
         as_configured = {each.name: each.value_in(work.training.plan) for each in TECHNIQUES if each.frees}
         plain = next((each for each in tried if each.plan == each.plan.with_values(as_configured)), None)
-        plain = plain or planner.outcome(chosen.plan.with_values(as_configured))
+        plain = plain or planner.quick_outcome(chosen.plan.with_values(as_configured))
         forecast = dataclasses.replace(forecast, accelerate=comparison.estimate(planner, asked.request, plain))
     return forecast
 
@@ -85,13 +135,21 @@ def _require_usable_types(work: Work, sources: list[Source]) -> None:
             )
 
 
-def _plans(planner: Planner, placement: ParallelRequest) -> list[ParallelPlan]:
+def _plans_left_out(planner: Planner, placement: ParallelRequest) -> list[ParallelPlan]:
+    """The plan that needs least if no flag is given, and that with a folder, where the flags kept them from a trace."""
+    allowed, folder = _space(planner, placement).smallest, placement.offload_dir
+    smallest = [_space(planner, ParallelRequest(offload_dir=each)).smallest for each in (folder, folder or "DIR")]
+    return [plan for plan in dict.fromkeys(smallest) if plan != allowed]
+
+
+def _space(planner: Planner, placement: ParallelRequest) -> SearchSpace:
     work, hardware = planner.work, planner.hardware
     given = placement.over(work.training.plan)
     if work.task == "generate":
         if asked := [each.flag for each in TECHNIQUES if placement.techniques.get(each.name, each.off) != each.off]:
             raise UsageError(f"{asked[0]} has no meaning with --task generate. Leave it out.")
-        return generation_plans(placement.layout, hardware.topology)
+        plans = generation_plans(placement.layout, hardware.topology)
+        return SearchSpace(plans[0], tuple(plan.layout for plan in plans))
     if given.layout == PIPELINE.name:
         raise UsageError(f"--layout {given.layout} is for inference. Add --task generate, or name another layout.")
     if work.trains and given.offload_activations != "none" and not given.recompute:
@@ -104,7 +162,12 @@ def _plans(planner: Planner, placement: ParallelRequest) -> list[ParallelPlan]:
     if hardware.topology.ranks == 1 and not (given.offload == "all" and hardware.architecture):
         layouts = [REPLICATE.name]  # as one process has, whatever is asked
     has_budget = hardware.topology.ranks > 1 and all(device.capacity for device in hardware.devices)
-    return candidate_plans(layouts, given, placement, work.trains, bool(hardware.architecture) or has_budget)
+    on_host = not hardware.architecture
+    if placement.techniques.get("recompute") == "none":  # a planned model has no checkpointing of its own
+        placement = placement.with_flags({"offload_activations": "none"})
+    return open_space(
+        layouts, given, placement, trains=work.trains, can_offload=not on_host or has_budget, on_host=on_host
+    )
 
 
 def describe(planner: Planner) -> str:

@@ -31,6 +31,7 @@ class Source:
     model_class: type[PreTrainedModel]
     config: PreTrainedConfig
     context: int | None = None  # the most tokens that it takes, where its config says
+    is_cut: bool = False  # its config has fewer layers than the saved one
 
     @property
     def text(self) -> PreTrainedConfig:

@@ -6,13 +6,17 @@ import importlib
 import importlib.util
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from shardfit.integrations.transformers import simulated_loading
 from shardfit.plan.models import Source, context_of
+from shardfit.plan.shallow import Copy, copies_for, with_depth
 from shardfit.plan.traces import trace_generation, trace_training
-from shardfit.simulate.fork import isolated
-from shardfit.spec.errors import UntraceableError, UsageError
+from shardfit.simulate.extrapolation import EventLog, extrapolate
+from shardfit.simulate.fork import in_order, isolated
+from shardfit.simulate.memory_tracker import tracker
+from shardfit.spec.errors import ShardfitError, UntraceableError, UsageError
 from shardfit.spec.forecast import Outcome, assess
 from shardfit.spec.hardware import Hardware
 from shardfit.spec.optimizers import OPTIMIZERS
@@ -28,8 +32,12 @@ class Planner:
     sources: Sequence[Source]
     hardware: Hardware
     variables: Mapping[str, str]
+    extrapolates: bool = True  # until a full trace has shown that the models' blocks are not alike
+    process: int = 0  # as a full trace has measured it. That of a shallow copy is smaller
+    _logs: dict[Copy, EventLog] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
+        simulated_loading.build_conversion_table()
         if self.work.lora_rank:
             importlib.import_module("peft")  # once, and not in every trace
         if quantized := [source.name for source in self.sources if source.is_quantized or self.work.quantize]:
@@ -40,6 +48,7 @@ class Planner:
             importlib.import_module(OPTIMIZERS[self.work.optimizer].library)
 
     def outcome(self, plan: ParallelPlan) -> Outcome:
+        """From a trace of the whole job."""
         trace = trace_generation if self.work.task == "generate" else trace_training
         try:
             traced = isolated(functools.partial(trace, self.work, self.sources, self.hardware, self.variables, plan))
@@ -52,6 +61,31 @@ class Planner:
                 ) from error
             raise
         return assess(*traced, self.hardware)
+
+    def quick_outcome(self, plan: ParallelPlan) -> Outcome:
+        """From traces of shallow copies, if the models have such. It then has no timeline."""
+        copies = copies_for(self.sources, plan) if self.extrapolates and self.work.task != "generate" else None
+        if copies is None:
+            return self.outcome(plan)
+        missing = [each for each in (copies.base, *dict(copies.shallower)) if each not in self._logs]
+        try:
+            self._logs.update(
+                zip(missing, in_order(functools.partial(self._log, each) for each in missing), strict=True)
+            )
+        except ShardfitError:  # the full model may work, and if not, the error should be its own
+            return self.outcome(plan)
+        base = self._logs[copies.base]
+        trace = extrapolate(base, [(self._logs[each], times) for each, times in copies.shallower])
+        if trace is None or (type(plan.recompute) is int and base.trace.blocks != copies.base.depth):
+            return self.outcome(plan)  # a number of blocks is none of layers, as in a model with a vision tower
+        trace = dataclasses.replace(trace, process=max(trace.process, self.process))
+        return assess(plan, [trace] * self.hardware.topology.ranks, self.hardware)
+
+    def _log(self, copy: Copy) -> EventLog:
+        """For a process of its own."""
+        sources = [with_depth(source, copy.depth) for source in self.sources]
+        _, traces = trace_training(self.work, sources, self.hardware, self.variables, copy.plan)
+        return EventLog.of(tracker(), traces[0])
 
     def changed(self, **changes: Any) -> "Planner":
         return dataclasses.replace(self, work=dataclasses.replace(self.work, **changes))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shardfit.plan.hardware import more_memory
 from shardfit.plan.models import context_of
-from shardfit.plan.options import MOST_BATCH, MOST_TOKENS
+from shardfit.plan.options import MOST_BATCH, MOST_LENGTH, MOST_TOKENS
 from shardfit.plan.planner import Planner
 from shardfit.simulate.fork import in_order
 from shardfit.spec.errors import ShardfitError
@@ -17,13 +17,13 @@ from shardfit.spec.forecast import Change, LargestSize, Outcome
 from shardfit.spec.hardware import MOST_RANKS, Hardware, Node
 from shardfit.spec.layout import REPLICATE, ZERO3
 from shardfit.spec.notices import count
-from shardfit.spec.parallel_plan import ParallelPlan
+from shardfit.spec.parallel_plan import DISK, ParallelPlan
 
 _USUAL_GPUS_PER_NODE = 8
 _NOTICEABLE = 0.99
 _LENGTH_STEP = 128
-_LONGEST = 2**20  # where the model does not say
 _MOST_TRACES = 8
+_PER_TOKEN = ("activations", "logits", "cache")
 
 
 class _Idea(NamedTuple):
@@ -34,13 +34,13 @@ class _Idea(NamedTuple):
     plan: ParallelPlan
 
 
-def changes(planner: Planner, now: Outcome, smallest: ParallelPlan | None, searched: bool) -> list[Change]:
+def changes(planner: Planner, now: Outcome, left_out: list[ParallelPlan], searched: bool) -> list[Change]:
     """Those with room come first, and among them those that keep the result.
 
-    `smallest` is the plan that needs least, if flags kept it from being tried.
+    `left_out` are plans that need less, and that the flags kept from being tried.
     Unless `searched`, the job stays as it is.
     """
-    ideas = [_Idea(_flags_of(smallest, now.plan), "slower", False, planner, smallest)] if smallest else []
+    ideas = [_Idea(_flags_of(plan, now.plan), "slower", False, planner, plan) for plan in left_out]
     ideas += [*_to_the_job(planner, now), *_more_ranks(planner, now)] if searched else []
     found = _traced(ideas, now)
     if searched and not any(change.outcome.has_room and not change.alters_result for change in found):
@@ -74,14 +74,15 @@ def ranked(found: list[Change]) -> list[Change]:
 
 def _outcome_of(idea: _Idea) -> Outcome | None:
     try:
-        return idea.planner.outcome(idea.plan)
+        return idea.planner.quick_outcome(idea.plan)
     except ShardfitError:  # this model does not allow it
         return None
 
 
 def _flags_of(plan: ParallelPlan, before: ParallelPlan) -> str:
     changed = {name: value for name, value in plan.flags.items() if before.flags.get(name) != value}
-    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changed.items())
+    flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changed.items())
+    return f"{flags} --offload-dir DIR" if DISK in changed.values() else flags
 
 
 def _to_the_job(planner: Planner, now: Outcome) -> Iterator[_Idea]:
@@ -91,7 +92,7 @@ def _to_the_job(planner: Planner, now: Outcome) -> Iterator[_Idea]:
     def idea(flags: str, effect: str, alters: bool, **changes: object) -> _Idea:
         return _Idea(flags, effect, alters, planner.changed(**changes), now.plan)
 
-    if parts["activations"] + parts["logits"] + parts["cache"] > (1 - _NOTICEABLE) * limit.peak_bytes:
+    if sum(parts[kind] for kind in _PER_TOKEN) > (1 - _NOTICEABLE) * limit.peak_bytes:
         if work.batch_size > 1 and work.trains:
             flags = f"--batch-size 1 --gradient-accumulation-steps {work.batch_size}"
             yield idea(flags, "as many samples in each step", False, batch_size=1, accumulates=True)
@@ -158,14 +159,16 @@ def largest(planner: Planner, known: Outcome, name: str) -> LargestSize:
     if name == "batch_size":
         step, cap = 1, min(MOST_BATCH, MOST_TOKENS // work.tokens)
     else:
-        context = context_of(planner.sources) or _LONGEST
+        context = context_of(planner.sources)
+        if not context or context < work.tokens:  # a job that is longer already has its own way with positions
+            context = MOST_LENGTH
         step, cap = min(_LENGTH_STEP, start), min(context, MOST_TOKENS // work.rows) - new
     points, fitting, failing = [(start, _loads(known))], start, math.inf
-    guess: float = 2 * start
+    guess = _crossing((0, _loads(known, without=_PER_TOKEN)), points[0])
     while fitting < cap and fitting // step * step + step < failing and len(points) <= _MOST_TRACES:
         size = int(min(cap, max(fitting + step, min(guess, failing - 1, 2 * cap)) // step * step))
         try:
-            outcome = planner.changed(**{name: size}).outcome(known.plan)
+            outcome = planner.changed(**{name: size}).quick_outcome(known.plan)
         except ShardfitError:  # the model takes no more, whatever the memory
             return LargestSize(fitting, is_cap=True)
         follows_room = points[-1][0] == fitting
@@ -177,8 +180,10 @@ def largest(planner: Planner, known: Outcome, name: str) -> LargestSize:
     return LargestSize(fitting, is_cap=fitting >= cap)
 
 
-def _loads(outcome: Outcome) -> list[float]:
-    return [place.load_in(phase) for place in (*outcome.devices, *outcome.hosts) for phase in place.usage.peaks]
+def _loads(outcome: Outcome, without: tuple[str, ...] = ()) -> list[float]:
+    return [
+        place.load_in(phase, without) for place in (*outcome.devices, *outcome.hosts) for phase in place.usage.peaks
+    ]
 
 
 def _crossing(first: tuple[int, list[float]], second: tuple[int, list[float]]) -> float:

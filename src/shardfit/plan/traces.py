@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 import pkgutil
 from collections.abc import Mapping, Sequence
 
@@ -28,6 +29,7 @@ from shardfit.spec.optimizers import MUON, OPTIMIZERS
 from shardfit.spec.parallel_plan import ParallelPlan, ParallelRequest
 from shardfit.spec.usage import Trace
 from shardfit.spec.work import Work
+from shardfit.train.block_calls import find_blocks
 
 # A plan takes the batch from its flags and needs no schedule.
 _NOT_PLANNED = ("scheduler", "train_batch_size")
@@ -47,7 +49,7 @@ def trace_training(
     accelerator = Accelerator(kwargs_handlers=handlers)
     held = [(sources[number], is_trained) for number, is_trained in work.held_models]
     models = [load_model(work, source, is_trained, device) for source, is_trained in held]
-    optimizers = _optimizers(work, models)
+    optimizers, blocks = _optimizers(work, models), max(len(find_blocks(model)) for model in models)
     prepared = accelerator.prepare(*models, *optimizers, None)
     batches = {model: _batch(work, source, device) for model, (source, _) in zip(prepared, held, strict=False)}
     # As under Trainer, and under transformers' own checkpointing.
@@ -66,7 +68,7 @@ def trace_training(
         checkpoint_io.stream(phase, models, prepared[len(models) : -1])
     if not hardware.architecture:
         training_loop.mark_offloaded(models, plan.offload)
-    return plan, tracker().traces(hardware.topology.ranks)
+    return plan, [dataclasses.replace(trace, blocks=blocks) for trace in tracker().traces(hardware.topology.ranks)]
 
 
 def enter(work: Work, hardware: Hardware, variables: Mapping[str, str], plan: ParallelPlan) -> context.SimulatedContext:
@@ -75,7 +77,7 @@ def enter(work: Work, hardware: Hardware, variables: Mapping[str, str], plan: Pa
         config = {key: value for key, value in training.deepspeed.items() if key not in _NOT_PLANNED}
         config.update(train_micro_batch_size_per_gpu=work.batch_size, gradient_accumulation_steps=passes)
         training = dataclasses.replace(training, deepspeed=config)
-    placement = ParallelRequest().with_flags(plan.flags)
+    placement = ParallelRequest(offload_dir=os.devnull).with_flags(plan.flags)  # a simulation opens no folder
     job = Job("", False, topology.ranks, True, Nodes(topology.nodes), placement, training=training)
     entered = become_rank(job, hardware, {**variables, "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": str(passes)})
     entered.provide(NamedTechniques, NamedTechniques(only_tried=set(plan.flags) - set(work.named)))
@@ -84,6 +86,8 @@ def enter(work: Work, hardware: Hardware, variables: Mapping[str, str], plan: Pa
 
 def load_model(work: Work, source: Source, trained: bool, device: torch.device) -> PreTrainedModel:
     settings: dict[str, object] = {"attn_implementation": work.attention} if work.attention else {}
+    if source.is_cut:
+        settings["config"] = source.config
     if work.quantize or source.is_quantized:
         if trained and not work.lora_rank:
             raise UsageError(f"{source.name} is quantized, so only an adapter can be trained. Give --lora-rank.")

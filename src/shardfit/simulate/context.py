@@ -5,6 +5,7 @@ import torch
 from shardfit import torch_private
 from shardfit.distributed.context import RuntimeContext, context, install
 from shardfit.distributed.ranks import Communicator
+from shardfit.distributed.repeats import Repeats
 from shardfit.distributed.store_barrier import StoreBarrier
 from shardfit.fsdp.shard_server import ShardServer
 from shardfit.fsdp.state_dict import Snapshots
@@ -12,7 +13,7 @@ from shardfit.lazy.file_tensors import FileTensors
 from shardfit.lazy.sources import WeightReader
 from shardfit.offload.stores import Stores
 from shardfit.patching.patcher import Patcher
-from shardfit.simulate import checkpoint_io, fake_storage, kernels, process_group, values
+from shardfit.simulate import checkpoint_io, costs, fake_storage, kernels, process_group, values
 from shardfit.simulate.fake_mode import FakeMode
 from shardfit.simulate.fake_storage import CPU, GPU
 from shardfit.simulate.memory_tracker import DEVICE, HOST, MemoryTracker, tracker
@@ -41,6 +42,7 @@ class SimulatedContext(RuntimeContext):
         self.provide(WeightReader, checkpoint_io.SimulatedReader())
         self.provide(Stores, SimulatedStores())
         self.provide(FileTensors, SimulatedFiles())
+        self.provide(Repeats, costs.SimulatedRepeats())
         self.provide(MemoryTracker, MemoryTracker(HOST if architecture else HOST | DEVICE))
 
 

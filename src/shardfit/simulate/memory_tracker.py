@@ -7,14 +7,14 @@ until the run is over.
 import functools
 import os
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardfit.distributed.context import context
 from shardfit.machine.allocator import trim_heap
 from shardfit.machine.usage import held_by
-from shardfit.spec.usage import KINDS, Guess, Parts, Trace, Usage
+from shardfit.spec.usage import KINDS, Cost, Guess, Parts, Trace, Usage
 
 DEVICE, HOST = 1, 2  # the pools. A CPU rank's tensor is in both
 UNCOUNTED = "uncounted"  # a phase that the real run does not have
@@ -49,7 +49,12 @@ class MemoryTracker:
         self.host_pools = host_pools  # where a tensor on the CPU counts
         self.events: list[Event] = []
         self.marks = [(0, "load")]  # the first event of each stretch, and its phase
+        self.cuts: list[int] = []  # within a stretch, moments that a run of the same job at any depth has too
         self.phase = "load"
+        self.repeats = 1  # the turns of loops for which the one that is running stands
+        self.open_modules = 0  # whose calls are under way
+        self.disk = 0  # bytes in the offload folder, which never shrinks
+        self._spent: defaultdict[tuple[int, str], Counter[str]] = defaultdict(Counter)  # by mark
         self.stage: int | None = None
         self.guesses: dict[Guess, None] = {}
         self.find_line: Callable[[], str] | None = None
@@ -59,6 +64,13 @@ class MemoryTracker:
         if phase != self.phase:
             self.phase = phase
             self.marks.append((len(self.events), phase))
+
+    def cut(self) -> None:
+        self.cuts.append(len(self.events))
+
+    def spend(self, name: str, amount: int) -> None:
+        """`name` is a field of `Cost`."""
+        self._spent[self.marks[-1]][name] += self.repeats * amount
 
     def allocate(self, size: int, pools: int) -> Block:
         line = self.find_line() if self.find_line else ""
@@ -104,20 +116,27 @@ class MemoryTracker:
         events = list(self.events)
         trim_heap()
         process = held_by(os.getpid()) - len(events) * _EVENT_BYTES
+        spent = (self._spent[start, phase] for phase, start, _ in _last_step(self.stretches()))
+        cost = Cost(**sum(spent, Counter[str]()))
         owners = {block.stage for block, _, _ in events}
 
         @functools.cache
         def trace(stage: int | None) -> Trace:
             usages = self._usage(events, DEVICE, stage), self._usage(events, HOST, stage)
-            return Trace(*usages, process, tuple(self.guesses))
+            return Trace(*usages, process, tuple(self.guesses), cost, self.disk)
 
         return [trace(rank if rank in owners else None) for rank in range(ranks)]
 
-    def _usage(self, events: list[Event], pool: int, stage: int | None) -> Usage:
-        changes = [
+    @staticmethod
+    def changes(events: list[Event], pool: int, stage: int | None) -> list[int]:
+        """What each event adds to that pool of that rank."""
+        return [
             change if pools & pool and block.stage in (None, stage) and not (block.offloaded and pool == DEVICE) else 0
             for block, change, pools in events
         ]
+
+    def _usage(self, events: list[Event], pool: int, stage: int | None) -> Usage:
+        changes = self.changes(events, pool, stage)
         stretches = [(phase, start, min(stop, len(events))) for phase, start, stop in self.stretches()]
         levels = [0]  # before each event, and after the last
         for change in changes:

@@ -41,6 +41,7 @@ class _SimulatedStore(OffloadStore):
         self._values = weakref.WeakKeyDictionary()
 
     def write(self, storage: torch.UntypedStorage, extents: Extents) -> Transfer:
+        self._count_transfer(extents.nbytes)
         tag: Tag | None = getattr(storage, "tag", None)
         if tag and not tag.is_fake:
             with torch_private.without_dispatch_modes():
@@ -48,6 +49,7 @@ class _SimulatedStore(OffloadStore):
         return _Finished(storage)
 
     def read(self, extents: Extents) -> Transfer:
+        self._count_transfer(extents.nbytes)
         like = Like((extents.nbytes,), (1,), torch.uint8, nbytes=extents.nbytes)
         with torch_private.without_dispatch_modes():
             if extents not in self._values:
@@ -59,10 +61,15 @@ class _SimulatedStore(OffloadStore):
     def room_to_grow(self) -> int:
         return _UNLIMITED
 
+    def _count_transfer(self, size: int) -> None:
+        tracker().spend("host_bytes", 0 if is_host(self.device) else size)
+        tracker().spend("disk_bytes", size if self._where == "disk" else 0)
+
     def _grow(self, size: int) -> int:
         held = self.allocator.capacity
         if self._where == "cpu":
             return held + tracker().allocate(sum(slab_sizes(size - held)), HOST).size
         if not held and not is_host(self.device):
             tracker().allocate(PIECE, HOST).kind = "buffers"
+        tracker().disk += size - held
         return size

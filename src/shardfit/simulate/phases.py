@@ -34,6 +34,7 @@ class Phases:
         self._parts: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._in_backward = False
         nn.modules.module.register_module_forward_pre_hook(self._before_module)
+        nn.modules.module.register_module_forward_hook(self._after_module, always_call=True)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
         Patcher().set(torch.autograd, "backward", functools.partial(self._backward, torch.autograd.backward))
@@ -62,6 +63,7 @@ class Phases:
         label(model.parameters(), "weights")
 
     def _before_module(self, module: nn.Module, args: Any) -> None:
+        tracker().open_modules += 1
         if self._in_backward:
             return
         if module not in self._parts:
@@ -74,6 +76,11 @@ class Phases:
             self.before_module(module)
         else:
             tracker().begin("forward")
+
+    def _after_module(self, module: nn.Module, args: Any, output: object) -> None:
+        tracker().open_modules -= 1
+        if not tracker().open_modules and not self._in_backward:
+            tracker().cut()
 
     def _backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if self._in_backward:  # reentrant checkpointing
@@ -96,6 +103,7 @@ class Phases:
     def _after_step(self, optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
         if _is_probe(optimizer):
             return
+        tracker().cut()
         for weight, state in optimizer.state.items():
             label(state.values(), "optimizer")
             for block in blocks_of([weight]):

@@ -3,17 +3,26 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardfit.spec import allowances
 from shardfit.spec.capacity import Budget
 from shardfit.spec.hardware import Hardware
 from shardfit.spec.parallel_plan import TECHNIQUE_NAMES, TECHNIQUES, ParallelPlan
 from shardfit.spec.sizes import format_size
-from shardfit.spec.usage import PHASES, Guess, Parts, Trace, Usage
+from shardfit.spec.usage import PHASES, Cost, Guess, Parts, Trace, Usage
 
 VERSION = 1
 _AT_REST = ("weights", "optimizer")
+
+
+class Pressure(NamedTuple):
+    """How full one device or host is, and with what. A CPU rank's host also computes."""
+
+    load: float
+    parts: Parts  # at its peak
+    is_host: bool
+    computes: bool
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,7 @@ class PoolForecast:
     usage: Usage
     allowances: Parts
     least_bytes: int  # that it is sure to need
+    disk_bytes: int = 0  # of a host: what its ranks keep in the offload folder
 
     @property
     def tensor_peak_bytes(self) -> int:
@@ -64,7 +74,9 @@ class PoolForecast:
 
     def as_json(self) -> dict[str, Any]:
         own = (
-            {} if self.index is None else {"index": self.index, "name": self.name, "tensor_peak_bytes": self.usage.peak}
+            {"disk_bytes": self.disk_bytes}
+            if self.index is None
+            else {"index": self.index, "name": self.name, "tensor_peak_bytes": self.usage.peak}
         )
         peaks = {phase: self.usage.peaks[phase] for phase in PHASES if phase in self.usage.peaks}
         return {
@@ -105,6 +117,10 @@ class Outcome:
     hosts: list[PoolForecast]
     guesses: tuple[Guess, ...] = ()
     disk: DiskNeed | None = None
+    cost: Cost = field(default_factory=Cost)
+    blocks: int = 0  # of the model that has most
+    on_gpu: bool = True
+    process: int = 0  # as in a `Trace`
 
     @property
     def limit(self) -> PoolForecast:
@@ -125,6 +141,14 @@ class Outcome:
     def load(self) -> float:
         return max(place.load for place in (*self.devices, *self.hosts))
 
+    @property
+    def pressures(self) -> list[Pressure]:
+        return [
+            Pressure(each.load, each.usage.peaks[each.peak_phase], is_host, not (is_host and self.on_gpu))
+            for places, is_host in ((self.devices, False), (self.hosts, True))
+            for each in places
+        ]
+
     def load_without(self, kinds: Collection[str]) -> float:
         places = (*self.devices, *self.hosts)
         return max(place.load_in(phase, tuple(kinds)) for place in places for phase in place.usage.peaks)
@@ -144,6 +168,8 @@ class Outcome:
             "verdict": self.verdict,
             "device_peak_bytes": max(device.peak_bytes for device in self.devices),
             "host_peak_bytes": max(host.peak_bytes for host in self.hosts),
+            "disk_peak_bytes": max(host.disk_bytes for host in self.hosts),
+            "cost": {**vars(self.cost), "extra_arithmetic": self.cost.extra_arithmetic},
         }
 
 
@@ -189,6 +215,7 @@ class Forecast:
     notes: list[str] = field(default_factory=list)
     script: tuple[str, ...] = ("SCRIPT",)
     source_text: dict[str, str] = field(default_factory=dict)  # of the script's lines
+    ladder: list[Outcome] = field(default_factory=list)  # of `tried`: the way from the first plan to the chosen one
 
     @property
     def command(self) -> list[str]:
@@ -242,6 +269,7 @@ class Forecast:
             "lines": [{"line": line or None, "bytes": size} for line, size in self.lines.items()],
             "guesses": [vars(guess) for guess in self.outcome.guesses],
             "tried": [outcome.summary() for outcome in self.tried],
+            "ladder": [outcome.summary() for outcome in self.ladder],
             "changes": [{**vars(change), "outcome": change.outcome.summary()} for change in self.changes],
             "largest": {name: vars(limit) for name, limit in self.largest.items()},
             "accelerate": self.accelerate and {"estimate": True, **vars(self.accelerate)},
@@ -268,8 +296,9 @@ def assess(plan: ParallelPlan, traces: Sequence[Trace], hardware: Hardware) -> O
         passing = usage.peaks[max(usage.peaks, key=lambda phase: sum(usage.peaks[phase].values()))]["overhead"]
         least = _least(usage, all(trace.is_certain for trace in own))
         least = min(least, usage.peak - passing + sum(trace.process for trace in own))
-        hosts.append(PoolForecast(number, None, "host", node.memory, usage, allowed, least))
-    return Outcome(plan, devices, hosts, tuple(dict.fromkeys(g for trace in traces for g in trace.guesses)))
+        hosts.append(PoolForecast(number, None, "host", node.memory, usage, allowed, least, sum(t.disk for t in own)))
+    guesses = tuple(dict.fromkeys(guess for trace in traces for guess in trace.guesses))
+    return Outcome(plan, devices, hosts, guesses, traces[0].cost, traces[0].blocks, on_gpu, traces[0].process)
 
 
 def _least(usage: Usage, is_certain: bool) -> int:

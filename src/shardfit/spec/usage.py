@@ -29,11 +29,30 @@ class Guess:
 
 
 @dataclass(frozen=True)
+class Cost:
+    """Of one rank's forward pass, backward pass and optimizer step."""
+
+    flops: int = 0  # of matrix products, convolutions and attention
+    extra_flops: int = 0  # those among them that repeat the forward pass's
+    network_bytes: int = 0  # sent to other ranks
+    host_bytes: int = 0  # copied between the device and the host, either way
+    disk_bytes: int = 0  # written and read
+
+    @property
+    def extra_arithmetic(self) -> float:
+        """As a fraction of what the step needs anyway."""
+        return self.extra_flops / max(1, self.flops - self.extra_flops)
+
+
+@dataclass(frozen=True)
 class Trace:
     device: Usage
     host: Usage  # on a CPU rank, the device's tensors are in it too
     process: int  # the interpreter, libraries and data, as measured on the process that was traced
     guesses: tuple[Guess, ...] = ()
+    cost: Cost = field(default_factory=Cost)
+    disk: int = 0  # the most bytes in the offload folder
+    blocks: int = 0  # that can be recomputed, in the model that has most
 
     @property
     def is_certain(self) -> bool:

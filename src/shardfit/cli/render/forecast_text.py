@@ -1,5 +1,6 @@
 """A forecast in the terminal."""
 
+import itertools
 import shlex
 from collections.abc import Iterator, Sequence
 
@@ -8,11 +9,13 @@ from rich.text import Text
 
 from shardfit.config.findings import plain
 from shardfit.spec.forecast import Forecast, Outcome, PoolForecast
+from shardfit.spec.parallel_plan import ParallelPlan
 from shardfit.spec.sizes import format_size
-from shardfit.spec.usage import KINDS, PHASES
+from shardfit.spec.usage import KINDS, PHASES, Cost
 
 _BAR = 30
 _MOST_LINES = 8
+_LEAST_TRAFFIC = 2**16
 _COLOURS = {"fits": "green", "tight": "yellow", "uncertain": "yellow", "does not fit": "red"}
 _DURING = {
     **{"load": "while loading", "step": "in the optimizer step", "save": "while saving", "resume": "while resuming"},
@@ -47,10 +50,10 @@ def _lines(forecast: Forecast) -> Iterator[str | Text]:
     yield f"  {'':<{width}}  \u2588 traced  \u2592 allowances  \u00b7 free"
     for places in (outcome.devices, outcome.hosts):
         yield from _phases(max(places, key=lambda place: (place.load, place.peak_bytes)))
+    if disk := max(host.disk_bytes for host in outcome.hosts):
+        yield from ("", f"In the offload folder of each node: {format_size(disk)}")
     yield from _script_lines(forecast)
-    if len(forecast.tried) > 1:
-        yield from ("", "Tried, fastest first:")
-        yield from _table([[str(each.plan), *_peaks(each)] for each in forecast.tried], left=(0, 3))
+    yield from _ladder(forecast)
     if forecast.largest:
         batch, length = forecast.largest["batch_size"], forecast.largest["seq_len"]
         more = f"--batch-size {batch.value}{' or more' * batch.is_cap}"
@@ -140,6 +143,57 @@ def _script_lines(forecast: Forecast) -> Iterator[str]:
             [format_size(size), line or "libraries", forecast.source_text.get(line, "")] for line, size in lines.items()
         ]
         yield from _table(rows[:_MOST_LINES], left=(1, 2))
+
+
+def _ladder(forecast: Forecast) -> Iterator[str]:
+    """With no search, only the cost of the one plan."""
+    ladder = forecast.ladder
+    if not forecast.tried[1:]:
+        cost = forecast.outcome.cost
+        moved = [f"{format_size(size)} {way}" for way, size in _moved(cost).items() if size]
+        if cost.extra_flops or moved:
+            yield from (
+                "",
+                f"In a step, on each rank: {', '.join([f'{cost.extra_arithmetic:.0%} more arithmetic', *moved])}.",
+            )
+        return
+    others = [each for each in forecast.tried if not any(each is rung for rung in ladder)]
+    names = [str(ladder[0].plan), *(_change(a.plan, b.plan) for a, b in itertools.pairwise(ladder))]
+    ways = [way for way in _moved(Cost()) if any(_moved(each.cost)[way] for each in ladder)]
+
+    def row(name: str, outcome: Outcome) -> list[str]:
+        peaks = [format_size(max(place.peak_bytes for place in each)) for each in (outcome.devices, outcome.hosts)]
+        moved = [format_size(size) if (size := _moved(outcome.cost)[way]) else "-" for way in ways]
+        return [name, *peaks, outcome.verdict, f"{outcome.cost.extra_arithmetic:+.0%}", *moved]
+
+    header = ["", "device", "host", "", "arithmetic", *ways]
+    yield from ("", "The search, with the peak after each change and what it costs a rank in a step:")
+    yield from _table([header, *map(row, names, ladder)], left=(0, 3))
+    if others:
+        yield "Also tried:"
+        yield from _table([[str(each.plan), *_peaks(each)] for each in others], left=(0, 3))
+
+
+def _change(before: ParallelPlan, after: ParallelPlan) -> str:
+    parts = [after.layout] if after.layout != before.layout else []
+    for technique in before.differences(after):
+        if not technique.is_on(after):
+            parts.append(f"- {technique.label_in(before)}")
+        elif technique.is_fully_on(after):
+            parts.append(f"+ {technique.label_in(after)}")
+        else:
+            parts.append(f"only {technique.label_in(after)}")
+    return " ".join(parts)
+
+
+def _moved(cost: Cost) -> dict[str, int]:
+    """A few numbers, such as a loss, are no traffic."""
+    ways = {
+        "to other ranks": cost.network_bytes,
+        "to and from the host": cost.host_bytes,
+        "to and from disk": cost.disk_bytes,
+    }
+    return {way: size if size >= _LEAST_TRAFFIC else 0 for way, size in ways.items()}
 
 
 def _guesses(outcome: Outcome) -> Iterator[str]:

@@ -32,7 +32,7 @@ from shardfit.integrations.deepspeed.engine import DeepSpeedRun
 from shardfit.integrations.trl.step import TrainerStep
 from shardfit.memory.activation_estimate import ActivationEstimate
 from shardfit.memory.applicability import require_effects
-from shardfit.memory.budgets import Sizes, request_from
+from shardfit.memory.budgets import LoadedWith, Sizes, request_from
 from shardfit.memory.heap import Heap
 from shardfit.memory.registry import registry
 from shardfit.offload.settings import OffloadSettings
@@ -302,6 +302,8 @@ class Accelerator(AccelerateAccelerator):
         }
         if not new:
             return
+        self._request = self._request.with_flags(context().get(LoadedWith).flags_for(new))
+        context().get(OffloadSettings).update(self._request)
         policy = self._policy()
         for model in new:
             apply_precision(model, policy, evaluation_mode)

@@ -28,7 +28,7 @@ from shardfit.lazy.own_weights import in_files, is_large_host_tensor
 from shardfit.machine.usage import blocks_in_files
 from shardfit.memory.applicability import NamedTechniques
 from shardfit.memory.batch_sample import TensorSample
-from shardfit.memory.budgets import Budgets
+from shardfit.memory.budgets import Budgets, LoadedWith
 from shardfit.memory.registry import ModelRegistry, registry
 from shardfit.models.encoding import is_quantized, why_whole
 from shardfit.simulate import context, fake_storage, training_loop
@@ -117,6 +117,7 @@ class DryRun:
         entered.provide(ModelRegistry, ModelRegistry())
         entered.provide(Budgets, _Unmeasured())
         entered.provide(NamedTechniques, NamedTechniques(only_tried=set(plan.flags)))
+        entered.provide(LoadedWith, LoadedWith())
         accelerator.state.dynamo_plugin.backend = DynamoBackend.NO
         accelerator._request = accelerator._request.with_flags(plan.flags)
         accelerator._models, accelerator._optimizers, accelerator._schedulers = [], [], []

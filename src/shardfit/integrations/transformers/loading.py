@@ -18,14 +18,14 @@ from shardfit.inference.placement import AutoPlacement, InferenceOptions
 from shardfit.integrations import patches
 from shardfit.integrations.transformers import pretrained
 from shardfit.lazy import materialize
-from shardfit.memory.budgets import Sizes, request_from
+from shardfit.memory.budgets import LoadedWith, Sizes, request_from
 from shardfit.memory.per_pass.unprepared import UnpreparedHeads
 from shardfit.models.adapter import find_adapter
 from shardfit.patching.patcher import AppliedPatches, Function, Patcher, replacing
 from shardfit.spec.errors import UsageError
 from shardfit.spec.layout import PIPELINE
 from shardfit.spec.notices import announce
-from shardfit.spec.parallel_plan import ParallelRequest
+from shardfit.spec.parallel_plan import TECHNIQUE_NAMES, ParallelRequest
 
 MaxMemory = Mapping[int | str | None, int | str] | None  # by device
 AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -53,13 +53,15 @@ def load(
         layout: for inference: `auto`, `replicate`, `pipeline` or `zero3`. The default is the launcher's `--layout`.
         host_memory: the job's budget on this node, as bytes or as text such as `"128GiB"`.
         device_memory: each rank's budget: one size, or a list with one per rank.
-        kwargs: passed on to `from_pretrained`.
+        kwargs: `recompute`, `logits`, `tile`, `offload_activations`, `offload` and `offload_dir` go to the Accelerator
+            that prepares the model. The rest are passed on to `from_pretrained`.
     """
     from transformers import modeling_utils
 
     if not isinstance(name_or_path, str | os.PathLike):
         raise UsageError("load() takes a hub id or a folder first, and the class second: load(path, AutoModel).")
-    placement = request_from(layout, host_memory, device_memory, caller="load")
+    given = {name: value for name in (*TECHNIQUE_NAMES, "offload_dir") if (value := kwargs.pop(name, None)) is not None}
+    placement = request_from(layout, host_memory, device_memory, caller="load", **given)
     if (layout, host_memory, device_memory) != (None, None, None):
         kwargs.setdefault("device_map", "auto")
     with contextlib.ExitStack() as undo:
@@ -67,7 +69,11 @@ def load(
         undo.enter_context(applied.applying(patches.FROM_PRETRAINED, patch_from_pretrained, modeling_utils))
         undo.callback(_asked.reset, _asked.set(placement))
         adapter = find_adapter(lambda each: each.can_load(name_or_path, model_class))
-        return adapter.load(name_or_path, model_class, **kwargs)
+        loaded = adapter.load(name_or_path, model_class, **kwargs)
+    if given:
+        model = loaded[0] if isinstance(loaded, tuple) else loaded  # with `output_loading_info`
+        context().get(LoadedWith)[model] = {name: placement.as_flags()[name] for name in given}
+    return loaded
 
 
 def patch_from_pretrained(patcher: Patcher, modeling_utils: ModuleType) -> None:

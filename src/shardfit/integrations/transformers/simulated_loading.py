@@ -24,6 +24,13 @@ def simulate_loading(modeling_utils: ModuleType) -> None:
     do_without_flash_package(modeling_utils)
 
 
+def build_conversion_table() -> None:
+    """Before the traces are forked. It takes transformers longer than all the rest of a shallow model's loading."""
+    from transformers import conversion_mapping
+
+    conversion_mapping.get_checkpoint_conversion_mapping("")
+
+
 def _find_locally(original: Callable[..., Any], **kwargs: Any) -> Any:
     try:
         return original(
