@@ -142,6 +142,13 @@ def runs_only_forward(module: nn.Module) -> bool:
     return not any(hooks) and module._compiled_call_impl is None
 
 
+class ObservingHook(functools.partial[None]):
+    """A simulation's hook on every module. The real run does not have it."""
+
+
 def has_global_hooks() -> bool:
-    """Whether there are hooks that run for every module."""
-    return bool(nn.modules.module._has_any_global_hook())
+    """Whether the job has hooks that run for every module."""
+    torchs = nn.modules.module
+    forward = *torchs._global_forward_pre_hooks.values(), *torchs._global_forward_hooks.values()
+    has_backward = bool(torchs._global_backward_pre_hooks or torchs._global_backward_hooks)
+    return has_backward or any(not isinstance(hook, ObservingHook) for hook in forward)
