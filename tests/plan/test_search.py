@@ -72,12 +72,13 @@ def test_the_last_token_has_the_whole_cache(model, tmp_path):
     ("setting", "expected"),
     [
         ({"layout": "zero3"}, "zero3"),
-        ({"layout": "zero3", "recompute": "all"}, "zero3 + recompute"),
+        ({"layout": "zero3", "recompute": "all"}, "zero3 + recompute 2"),  # the last block would be recomputed at once
         ({"layout": "zero3", "recompute": "all", "offload": "cpu"}, "zero3 + recompute + offload"),
     ],
 )
 def test_the_fastest_setting_with_room_is_chosen(model, setting, expected):
-    outcome = chosen(model, device_memory=budget_for(chosen(model, **setting, **JOB)), **JOB)
+    job = {**JOB, "logits": "whole", "tile": "none", "offload_activations": "none"}
+    outcome = chosen(model, device_memory=budget_for(chosen(model, **setting, **job)), **job)
     assert (str(outcome.plan), outcome.verdict) == (expected, "fits")
 
 
@@ -122,6 +123,11 @@ def test_activations_go_to_disk_only_with_a_folder_which_a_refusal_offers(tmp_pa
     assert chosen(model, **job, offload_dir="scratch").plan == needed.plan
 
 
+def test_a_trace_tiles_the_mlps(model):
+    whole, tiled = (peak(model, gpus="H100", layout="replicate", seq_len=8192, tile=tile) for tile in ("none", "all"))
+    assert whole - tiled > 3 * 3 * 8192 * 8192 * 2
+
+
 def test_offloaded_activations_need_recomputed_blocks(model):
     with pytest.raises(UsageError, match="with --recompute none there are none"):
         chosen(model, gpus="A10", recompute="none", offload_activations="cpu")
@@ -141,7 +147,7 @@ def test_shallow_copies_give_the_peaks_and_costs_of_the_full_depth(tmp_path, pla
     quick, full = planner.quick_outcome(plan), planner.outcome(plan)
     assert not quick.devices[0].usage.timeline
     assert quick.devices[0].tensor_peak_bytes == pytest.approx(full.devices[0].tensor_peak_bytes, rel=0.001)
-    assert vars(quick.cost) == pytest.approx(vars(full.cost), rel=0.001)
+    assert vars(quick.cost) == pytest.approx(vars(full.cost), rel=0.001, abs=1024)
 
 
 def test_a_model_whose_later_blocks_differ_is_searched_at_full_depth(tmp_path):

@@ -5,6 +5,7 @@ what a later technique has made needless, dearest first. The plans on that way a
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable
 from typing import Generic, Protocol, TypeVar
@@ -15,6 +16,8 @@ from shardfit.spec.parallel_plan import TECHNIQUES, ParallelPlan, Technique
 
 _WORTH_THE_TIME = 0.98  # of the load of a faster plan
 _NOTICEABLE = 0.01  # of a peak
+_FAR_TOO_FULL = 1.5  # a load that no overlap between techniques would bring down to 1
+_ROUNDING = 1e-6  # of a block
 _FIRST_COUNT = 2  # of blocks. The first may differ from the others, as by an input that needs no gradient
 
 
@@ -86,6 +89,10 @@ class Search(Generic[T]):
     def _with_less_of(self, technique: Technique, now: T) -> T:
         if any(each.needs == technique.name and each.is_on(now.plan) for each in TECHNIQUES):
             return now
+        rungs = itertools.pairwise(self.ladder)
+        relief = sum(a.load - b.load for a, b in rungs if technique in a.plan.differences(b.plan))
+        if now.load + relief > _FAR_TOO_FULL and technique.frees and not technique.counts_blocks:
+            return now
         values = [technique.value_in(self._space.start), *self._space.options[technique]]
         plans = [self._space.with_value(now.plan, technique, value) for value in values]
         for plan in plans[: plans.index(now.plan)]:
@@ -111,12 +118,17 @@ class Search(Generic[T]):
             tried = self._look(every.plan.with_values({technique.name: count}))
             if tried.load <= 1:
                 enough, found = count, tried
-                if tried.load + freed > 1 and math.isfinite(freed):
+                spare = int((1 - tried.load) / freed + _ROUNDING) if 0 < freed < math.inf else count - too_few - 1
+                if not spare:
                     break
-                guess = (too_few + enough) // 2
+                guess = max(too_few + 1, count - spare)
             else:
                 too_few, load, freed = count, tried.load, (load - tried.load) / (count - too_few)
-                guess = count + max(1, math.ceil((load - 1) / freed)) if freed > 0 else (count + 1 + enough) // 2
+                guess = (
+                    count + max(1, math.ceil((load - 1) / freed - _ROUNDING))
+                    if freed > 0
+                    else (count + 1 + enough) // 2
+                )
         return found
 
     def _has_room(self, plan: ParallelPlan) -> bool:

@@ -1,4 +1,4 @@
-"""What to change when a job has no room, and how much larger it can be when it has. Each answer is traced."""
+"""What to change when a job has no room, and how much larger it can be when it has. Both come from traces."""
 
 import dataclasses
 import functools
@@ -23,6 +23,7 @@ _USUAL_GPUS_PER_NODE = 8
 _NOTICEABLE = 0.99
 _LENGTH_STEP = 128
 _MOST_TRACES = 8
+_STILL_STRAIGHT = 1.02  # how far past a traced size a line through two traces is followed without a third
 _PER_TOKEN = ("activations", "logits", "cache")
 
 
@@ -149,7 +150,7 @@ def _more_ranks(planner: Planner, now: Outcome) -> Iterator[_Idea]:
 
 
 def largest(planner: Planner, known: Outcome, name: str) -> LargestSize:
-    """`name` is `batch_size` or `seq_len`, and `known` the job's outcome, with room. The answer has been traced.
+    """`name` is `batch_size` or `seq_len`, and `known` the job's outcome, with room.
 
     Each phase's peak is convex in either size. So a line through two traces that have room never rises above it
     beyond them, and where that line passes the capacity, no more has room.
@@ -165,6 +166,8 @@ def largest(planner: Planner, known: Outcome, name: str) -> LargestSize:
         step, cap = min(_LENGTH_STEP, start), min(context, MOST_TOKENS // work.rows) - new
     points, fitting, failing = [(start, _loads(known))], start, math.inf
     guess = _crossing((0, _loads(known, without=_PER_TOKEN)), points[0])
+    if name == "batch_size" and guess < start + step / 2:  # unless most of those kinds did not grow with the batch
+        return LargestSize(start, is_cap=start >= cap)
     while fitting < cap and fitting // step * step + step < failing and len(points) <= _MOST_TRACES:
         size = int(min(cap, max(fitting + step, min(guess, failing - 1, 2 * cap)) // step * step))
         try:
@@ -175,7 +178,8 @@ def largest(planner: Planner, known: Outcome, name: str) -> LargestSize:
         points.append((size, _loads(outcome)))
         fitting, failing = (size, failing) if outcome.has_room else (fitting, size)
         guess = _crossing(*points[-2:])
-        if outcome.has_room and follows_room and guess < fitting + step:
+        if outcome.has_room and follows_room and guess < max(fitting + step, fitting * _STILL_STRAIGHT):
+            fitting = max(fitting, int(min(guess, cap, failing - 1) // step * step))
             break
     return LargestSize(fitting, is_cap=fitting >= cap)
 

@@ -97,8 +97,10 @@ def _usage(levels: list[_Levels], times: list[int]) -> Usage:
         candidates = [
             at_full_depth(base.highest(start, start + opening), [first for _, first, _ in stretches]),
             at_full_depth(base.highest(stop - close, stop), [last for _, _, last in stretches]),
-            at_full_depth(tops[0], tops),
         ]
+        # In a pass, the highest moment may be in a block between two others, which a shallower model lacks.
+        if phase not in ("forward", "backward") or start + opening < tops[0] < stop - close:
+            candidates.append(at_full_depth(tops[0], tops))
         peaks[phase] = max([peaks.get(phase, candidates[0]), *candidates], key=lambda parts: sum(parts.values()))
     return Usage(peaks)
 

@@ -19,6 +19,7 @@ from shardfit.patching.patcher import Patcher
 from shardfit.simulate.fake_mode import FakeMode
 from shardfit.simulate.fake_storage import block_of
 from shardfit.simulate.memory_tracker import Block, MemoryTracker, tracker
+from shardfit.torch_private.modules import ObservingHook
 
 STEPS = 2  # that show all: optimizer state appears in the first
 
@@ -33,8 +34,8 @@ class Phases:
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._parts: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._in_backward = False
-        nn.modules.module.register_module_forward_pre_hook(self._before_module)
-        nn.modules.module.register_module_forward_hook(self._after_module, always_call=True)
+        nn.modules.module.register_module_forward_pre_hook(ObservingHook(self._before_module))
+        nn.modules.module.register_module_forward_hook(ObservingHook(self._after_module), always_call=True)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
         Patcher().set(torch.autograd, "backward", functools.partial(self._backward, torch.autograd.backward))
