@@ -72,7 +72,7 @@ def test_the_last_token_has_the_whole_cache(model, tmp_path):
     ("setting", "expected"),
     [
         ({"layout": "zero3"}, "zero3"),
-        ({"layout": "zero3", "recompute": "all"}, "zero3 + recompute 2"),  # the last block would be recomputed at once
+        ({"layout": "zero3", "recompute": "all"}, "zero3 + recompute"),
         ({"layout": "zero3", "recompute": "all", "offload": "cpu"}, "zero3 + recompute + offload"),
     ],
 )
