@@ -116,11 +116,11 @@ class Outcome:
     devices: list[PoolForecast]
     hosts: list[PoolForecast]
     guesses: tuple[Guess, ...] = ()
-    disk: DiskNeed | None = None
     cost: Cost = field(default_factory=Cost)
     blocks: int = 0  # of the model that has most
     on_gpu: bool = True
     process: int = 0  # as in a `Trace`
+    disk: DiskNeed | None = None
 
     @property
     def limit(self) -> PoolForecast:
