@@ -472,3 +472,39 @@ def test_whether_a_graph_may_end(fullgraph):
     ask = torch.compiler.assume_constant_result(lambda: private.forbids_graph_breaks())
     torch.compiler.reset()
     assert torch.compile(lambda one: one * ask(), backend="eager", fullgraph=fullgraph)(torch.ones(())) == fullgraph
+
+
+def test_any_hook_or_wrapper_of_a_module_is_seen():
+    assert private.runs_only_forward(nn.ReLU()) and not private.has_global_hooks()
+    for kind in ("forward_pre", "forward", "full_backward_pre", "full_backward"):
+        getattr(module := nn.ReLU(), f"register_{kind}_hook")(print)
+        assert not private.runs_only_forward(module)
+    private.wrap_call(module := nn.ReLU(), print)
+    assert not private.runs_only_forward(module)
+    with nn.modules.module.register_module_forward_hook(print):
+        assert private.has_global_hooks()
+
+
+def test_a_buffer_can_be_replaced_through_its_table():
+    private.own_buffer_table(norm := nn.BatchNorm1d(1))["running_mean"] = (mean := torch.ones(1))
+    assert norm.running_mean is mean
+
+
+def test_arguments_get_their_names_and_defaults():
+    named = private.named_arguments(torch.ops.aten.sum.dim_IntList, ("x", [1]), {"dtype": torch.half})
+    assert named == {"self": "x", "dim": [1], "keepdim": False, "dtype": torch.half}
+
+
+def test_a_forbidden_address_is_an_error():
+    private.forbid_data_pointer(tensor := private.make_wrapper(Hollow, torch.ones(2), torch.device("cpu")))
+    with pytest.raises(RuntimeError, match="data pointer"):
+        tensor.data_ptr()
+
+
+def test_a_custom_backward_runs_outside_a_pass():
+    class Pair(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: (x + 1, x + 2))
+        backward = staticmethod(lambda context, first, second: (first, second))
+
+    output, _ = Pair.apply(torch.ones(1, requires_grad=True))
+    assert private.run_custom_backward(output.grad_fn, {1: 5}) == (None, 5)

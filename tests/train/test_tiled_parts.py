@@ -154,15 +154,17 @@ def test_a_module_that_tiles_would_change_is_left_whole(name):
     assert parts_of(Block(part)) == []
 
 
-@pytest.mark.parametrize("where", ["attribute", "variable", "other module"])
+@pytest.mark.parametrize("where", ["attribute", "variable", "other module", "far away"])
 def test_what_a_module_records_is_recorded_once_and_whole(where):
     between = {
         "attribute": lambda self, h: self.recorded.append(h) or h,
         "variable": lambda self, h: RECORDED.append(h.shape) or h,
         "other module": lambda self, h: elsewhere.recorded.append((h, 1)) or h,
+        "far away": lambda self, h: self.far[0][0][0][0][0].append((h, 1)) or h,
     }[where]
-    run(part := Mlp(between, recorded=[]), True)
-    shapes = [*(h.shape for h in part.recorded), *RECORDED, *(h.shape for h, _ in elsewhere.recorded)]
+    run(part := Mlp(between, recorded=[], far=[[[[[[]]]]]]), True)
+    pairs = [*elsewhere.recorded, *part.far[0][0][0][0][0]]
+    shapes = [*(h.shape for h in part.recorded), *RECORDED, *(h.shape for h, _ in pairs)]
     RECORDED.clear(), elsewhere.recorded.clear()
     assert shapes == [(2, 67, WIDE)]
 

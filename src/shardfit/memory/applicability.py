@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
+from torch import nn
 
 from shardfit.distributed.context import context
 from shardfit.distributed.devices import is_host
 from shardfit.spec.errors import UsageError
 from shardfit.spec.notices import announce
 from shardfit.spec.parallel_plan import ParallelRequest
-from shardfit.train import activation_offload, chunked_logits
+from shardfit.train import activation_offload, chunked_logits, tiling
 from shardfit.train.parallelize import Applied
+from shardfit.train.tiling.outside_blocks import tiling_of
 
 _NO_BLOCKS = "it has no repeated blocks, such as the layers in an nn.ModuleList or nn.Sequential"
 
@@ -23,6 +25,7 @@ class NamedTechniques:
     have_worked: set[str] = field(default_factory=set)  # for some model of the job
     errors: dict[str, str] = field(default_factory=dict)  # unless a model that is prepared later takes the technique
     awaited_offload: tuple[str, int] | None = None  # the flag's value, and the checkpoints met before `prepare()`
+    has_tiled: bool = False
     only_tried: set[str] = field(default_factory=set)  # a search has named them for its trace, and not the user
 
     def is_users(self, name: str, request: ParallelRequest) -> bool:
@@ -33,7 +36,7 @@ def require_applied(applied: Sequence[Applied], request: ParallelRequest, device
     """At `prepare()`. `require_effects` raises the errors. A frozen model is no reason for one."""
     named = context().get(NamedTechniques)
     named.have_worked |= {technique.name for technique, _, parts in applied if parts}
-    for technique, model, _ in applied:
+    for technique, model, blocks in applied:
         is_trainable = any(weight.requires_grad for weight in model.parameters())
         if is_trainable and named.is_users(technique.name, request) and technique.name not in named.have_worked:
             reason = chunked_logits.why_not(model) if technique.part == "head" else _NO_BLOCKS
@@ -41,6 +44,8 @@ def require_applied(applied: Sequence[Applied], request: ParallelRequest, device
                 f"{technique.flag} {request.techniques[technique.name]} cannot be applied to {type(model).__name__}: "
                 f"{reason}. Leave the flag out."
             )
+        if is_trainable and technique.name == "tile" and named.is_users("tile", request):
+            tiling_of(model).watcher = _SearchForParts(type(model).__name__, blocks).after_call
     if named.is_users("offload_activations", request) and request.techniques.get("recompute") == "none":
         is_on = any(technique.name == "offload_activations" for technique, _, _ in applied)
         place = request.techniques["offload_activations"]
@@ -63,3 +68,30 @@ def require_effects() -> None:
                 f"--offload-activations {place} has nothing to move: it takes the inputs of recomputed blocks, and the "
                 "model has no gradient checkpointing of its own. Leave out --recompute none."
             )
+
+
+class _SearchForParts:
+    """A block's parts show only when it runs on enough rows."""
+
+    def __init__(self, name: str, blocks: int) -> None:
+        self._name, self._blocks = name, blocks
+        self._obstacles: dict[int, dict[str, tiling.Obstacle]] = {}  # of each block
+
+    def after_call(self, block: nn.Module) -> None:
+        named = context().get(NamedTechniques)
+        named.has_tiled = named.has_tiled or bool(tiling.parts(block))
+        if named.has_tiled or len(self._obstacles) == self._blocks or not (found := tiling.obstacles(block)):
+            return
+        self._obstacles[id(block)] = found
+        if len(self._obstacles) < self._blocks:
+            return
+        outermost = [(name, each) for name, each in found.items() if name and "." not in name] or [
+            ("", found[min(found)])
+        ]
+        reasons = "; ".join(f"{name or type(block).__name__} {each.reason}" for name, each in outermost)
+        if not any(each.saves_too_little for of_block in self._obstacles.values() for each in of_block.values()):
+            raise UsageError(
+                f"--tile all cannot be applied to {self._name}: no MLP or norm in its blocks treats each token on its "
+                f"own ({reasons}). Leave the flag out."
+            )
+        announce(f"note: --tile all saves nothing in {self._name} on this batch: {reasons}")

@@ -21,6 +21,7 @@ from shardfit.patching.torch_patches import INNER_CHECKPOINTS
 from shardfit.spec.parallel_plan import ParallelPlan, Technique
 from shardfit.train import activation_offload, tiling
 from shardfit.train.activation_checkpoint import recomputed
+from shardfit.train.tiling.outside_blocks import ModelTiling, modules_outside, tiling_of
 
 
 class BlockSetting(NamedTuple):
@@ -81,15 +82,19 @@ def count_with(technique: Technique, settings: Iterable[BlockSetting]) -> int:
     return sum(getattr(setting, technique.name) != technique.values[0] for setting in settings)
 
 
-def install(blocks: list[nn.Module], plan: ParallelPlan, chooser: Chooser | None) -> None:
+def install(model: nn.Module, blocks: list[nn.Module], plan: ParallelPlan, chooser: Chooser | None) -> None:
     """A block that an earlier model has too keeps that model's setting."""
-    wrapped = context().get(_WrappedBlocks)
+    wrapped, tiles = context().get(_WrappedBlocks), tiling_of(model)
     for index, (block, planned) in enumerate(zip(blocks, planned_settings(plan, len(blocks)), strict=True)):
         if block not in wrapped and (chooser or planned != PLAIN):
             wrapped.add(block)
-            torch_private.wrap_call(block, _Wrapper(block, index, len(blocks), planned, chooser).call)
+            torch_private.wrap_call(block, _Wrapper(block, index, len(blocks), planned, chooser, tiles).call)
             if planned != PLAIN:
                 torch_private.keep_call_in_graphs(block)
+    for module in modules_outside(model, blocks) if blocks and (chooser or plan.tile) else ():
+        if module not in wrapped:
+            wrapped.add(module)
+            tiles.wrap(module)
 
 
 class _WrappedBlocks(weakref.WeakSet[nn.Module]):
@@ -98,10 +103,16 @@ class _WrappedBlocks(weakref.WeakSet[nn.Module]):
 
 class _Wrapper:
     def __init__(
-        self, block: nn.Module, index: int, blocks: int, planned: BlockSetting, chooser: Chooser | None
+        self,
+        block: nn.Module,
+        index: int,
+        blocks: int,
+        planned: BlockSetting,
+        chooser: Chooser | None,
+        tiles: ModelTiling,
     ) -> None:
         self._block, self._index, self._planned, self._chooser = weakref.ref(block), index, planned, chooser
-        self._is_plain, self._blocks = planned == PLAIN, blocks
+        self._is_plain, self._blocks, self._tiles = planned == PLAIN, blocks, tiles
         # A checkpoint of the model's calls the block again, and must then find the same operators. For each set of
         # input shapes: whether such calls were tiled, and how many of them have yet to be repeated.
         self._enclosed: dict[tuple[torch.Size, ...], tuple[bool, int]] = {}
@@ -130,7 +141,9 @@ class _Wrapper:
             return _run(call, given, BlockSetting(tile=tile))
 
         def run(setting: BlockSetting) -> object:
-            return _run(call, given, self._noted(given, setting) if given.is_enclosed else setting)
+            output = _run(call, given, self._noted(given, setting) if given.is_enclosed else setting)
+            self._tiles.after_block(block, (*args, *kwargs.values()), setting.tile)
+            return output
 
         return chooser(given, run) if chooser else run(self._planned)
 

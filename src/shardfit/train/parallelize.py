@@ -54,7 +54,7 @@ def parallelize(
                 applied.append(Applied(technique, model, apply(model, plan)))
             elif technique.name in block_calls.BlockSetting._fields:
                 applied.append(Applied(technique, model, block_calls.count_with(technique, settings)))
-        block_calls.install(blocks, plan, chooser_for(model, blocks))
+        block_calls.install(model, blocks, plan, chooser_for(model, blocks))
 
     for model in models:
         if mesh is None:

@@ -7,6 +7,7 @@ is a module whose `forward` is proven to give the same rows whether it gets them
 - `tracer.py` follows the rows through those runs, by the rules in `rules.py` and `routing.py`.
 - `module_state.py` finds what else a module reads and writes.
 - `call.py` makes a function of tensors of a call, and `tiles.py` runs it tile by tile, in both passes.
+- `outside_blocks.py` tiles a model's other modules along with its blocks.
 
 Only `forward` is replaced, so a part's own hooks, FSDP's among them, run once and see all rows.
 """
@@ -24,10 +25,12 @@ from torch import Tensor, nn
 
 from shardfit import torch_private
 from shardfit.distributed.context import context
-from shardfit.train.tiling.analysis import analyze, most_tiles
+from shardfit.train.tiling.analysis import Obstacle, analyze, most_tiles
 from shardfit.train.tiling.call import Call, is_plain_argument, is_plain_weight
 from shardfit.train.tiling.module_state import ModuleState
 from shardfit.train.tiling.tiles import Tiling, run_in_tiles
+
+__all__ = ["Obstacle", "obstacles", "parts", "tiled"]
 
 _MOST_VERDICTS = 512  # there is one for each kind of module and shape of its input
 _MOST_CALLS = 64  # of one module that may wait for their recomputation
@@ -38,8 +41,9 @@ class _History:
     """Of one module."""
 
     is_part: bool = False
+    obstacle: Obstacle | None = None  # the latest
     is_input_overwritten: bool | None = None  # after the call, by the block. None until that has been seen
-    calls: dict[Hashable, Tiling | None] = field(default_factory=dict)
+    calls: dict[Hashable, Tiling | Obstacle] = field(default_factory=dict)
 
 
 class TilingVerdicts:
@@ -47,18 +51,18 @@ class TilingVerdicts:
 
     def __init__(self) -> None:
         self.histories: weakref.WeakKeyDictionary[nn.Module, _History] = weakref.WeakKeyDictionary()
-        self._known: dict[Hashable, Tiling | None] = {}
+        self._known: dict[Hashable, Tiling | Obstacle] = {}
 
-    def decide(self, call: Call, tensors: list[Tensor], history: _History) -> Tiling | None:
+    def decide(self, call: Call, tensors: list[Tensor], history: _History) -> Tiling | Obstacle:
         is_recomputed = torch_private.in_backward_pass()
         if is_recomputed and call.signature in history.calls:  # a checkpoint must save what its first run saved
             return history.calls[call.signature]
-        tiling = self._verdict(call, tensors) if _may_run_again(call.module) else None
+        verdict = _obstacle_to_more_runs(call.module) or self._verdict(call, tensors)
         if not is_recomputed:
-            _remember(history.calls, call.signature, tiling, _MOST_CALLS)
-        return tiling
+            _remember(history.calls, call.signature, verdict, _MOST_CALLS)
+        return verdict
 
-    def _verdict(self, call: Call, tensors: list[Tensor]) -> Tiling | None:
+    def _verdict(self, call: Call, tensors: list[Tensor]) -> Tiling | Obstacle:
         state = ModuleState(call.module)
         # To refuse is always safe, so one refusal serves modules that differ only in a layer's index or a counter.
         similar = call.signature, state.description
@@ -66,9 +70,9 @@ class TilingVerdicts:
         for key in (same, similar):
             if key in self._known:
                 return self._known[key]
-        tiling = analyze(call, tensors)
-        _remember(self._known, same if tiling else similar, tiling, _MOST_VERDICTS)
-        return tiling
+        verdict = analyze(call, tensors)
+        _remember(self._known, same if isinstance(verdict, Tiling) else similar, verdict, _MOST_VERDICTS)
+        return verdict
 
 
 def tiled(module: nn.Module, skip: Collection[nn.Module] = ()) -> contextlib.AbstractContextManager[None]:
@@ -86,6 +90,13 @@ def parts(module: nn.Module) -> list[str]:
     """The names of the parts that have been tiled so far. The module's own is the empty one."""
     histories = context().get(TilingVerdicts).histories
     return [name for name, inner in module.named_modules() if inner in histories and histories[inner].is_part]
+
+
+def obstacles(module: nn.Module) -> dict[str, Obstacle]:
+    """For each module in it that had enough rows and ran whole."""
+    histories = context().get(TilingVerdicts).histories
+    found = {name: histories[inner].obstacle for name, inner in module.named_modules() if inner in histories}
+    return {name: obstacle for name, obstacle in found.items() if obstacle}
 
 
 class _Scope(contextlib.AbstractContextManager[None]):
@@ -126,12 +137,14 @@ class _Scope(contextlib.AbstractContextManager[None]):
         verdicts = context().get(TilingVerdicts)
         history = verdicts.histories.setdefault(module, _History())
         with _forwards(_own_forwards(module.modules())):
-            if (tiling := verdicts.decide(call, tensors, history)) is None:
+            if isinstance(tiling := verdicts.decide(call, tensors, history), Obstacle):
+                history.obstacle = tiling
                 return None
             history.is_part = True
             if any(tiling.has_gradient):
                 self._inputs.append((history, [_watch_writes(tensor) for tensor in tensors[: call.inputs]]))
-                if history.is_input_overwritten is not False:  # the backward pass needs the values of now
+                # The backward pass needs the values of now. What follows the scope's own module is out of sight.
+                if history.is_input_overwritten is not False or module is self._module:
                     tensors[: call.inputs] = [tensor.clone() for tensor in tensors[: call.inputs]]
             return (run_in_tiles(call, tiling, tensors),)
 
@@ -140,7 +153,7 @@ class _TiledForward(functools.partial[object]):
     """Stands in a module's `forward` while a scope is open."""
 
 
-@functools.partial(torch.compiler.disable, recursive=False)
+@torch_private.not_compiled_alone
 def _forward(scope: _Scope, module: nn.Module, forward: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
     result = scope.run(module, args, kwargs)
     return result[0] if result else forward(*args, **kwargs)
@@ -185,14 +198,15 @@ def _has_method(module: nn.Module) -> bool:
     return inspect.ismethod(_untiled(module.forward))
 
 
-def _may_run_again(module: nn.Module) -> bool:
-    """Whether further runs of its `forward` reach no hook, and no weight that would have to be gathered or read."""
+def _obstacle_to_more_runs(module: nn.Module) -> Obstacle | None:
+    """Further runs of its `forward` must reach no hook, and no weight that would have to be gathered or read."""
     _, *inner = module.modules()
-    return (
-        not (inner and torch_private.has_global_hooks())
-        and all(torch_private.runs_only_forward(child) and _has_method(child) for child in inner)
-        and all(map(is_plain_weight, (*module.parameters(), *module.buffers())))
-    )
+    is_plain = all(torch_private.runs_only_forward(child) and _has_method(child) for child in inner)
+    if not is_plain or (inner and torch_private.has_global_hooks()):
+        return Obstacle("contains a module with hooks")
+    if not all(map(is_plain_weight, (*module.parameters(), *module.buffers()))):
+        return Obstacle("has a weight that is gathered at each use")
+    return None
 
 
 def _watch_writes(tensor: Tensor) -> Callable[[], bool]:
@@ -203,8 +217,8 @@ def _watch_writes(tensor: Tensor) -> Callable[[], bool]:
     return lambda: torch_private.write_count(alias) != count
 
 
-def _remember(table: dict[Hashable, Tiling | None], key: Hashable, tiling: Tiling | None, most: int) -> None:
+def _remember(table: dict[Hashable, Tiling | Obstacle], key: Hashable, verdict: Tiling | Obstacle, most: int) -> None:
     table.pop(key, None)
-    table[key] = tiling
+    table[key] = verdict
     if len(table) > most:
         del table[next(iter(table))]

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import itertools
-import logging
 import pickle
 import random
 import weakref
@@ -20,13 +19,21 @@ from shardfit import torch_private
 from shardfit.train.piecewise_gradients import own_graph, sum_dtype
 from shardfit.train.tiling.call import Call, Slot
 from shardfit.train.tiling.module_state import ModuleState, is_constant
-from shardfit.train.tiling.rows import Rows, Total, require
+from shardfit.train.tiling.rows import NotRowWiseError, Rows, Total, require
 from shardfit.train.tiling.tiles import Output, Tiling
 from shardfit.train.tiling.tracer import Formulas, Memory, ShapeOnly, Traced, Tracer
 
+NOTHING_TO_SAVE = "holds little beside its input and its output"
 _LEAST_VECTORS = 16  # of a tile
 _MOST_TILES = 16  # more would save little beside the rest of a block, and each costs time, in a trace too
-_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why a call runs whole."""
+
+    reason: str  # completes "the module ..."
+    saves_too_little: bool = False  # of an MLP or a norm that could be tiled
 
 
 def most_tiles(inputs: Sequence[Tensor]) -> int:
@@ -37,8 +44,8 @@ def most_tiles(inputs: Sequence[Tensor]) -> int:
     return min(_MOST_TILES, vectors // max(_LEAST_VECTORS, width // 2), max(main.shape[:-1]) // 2)
 
 
-def analyze(call: Call, tensors: list[Tensor]) -> Tiling | None:
-    """None if the call is to run whole. The module and the random state are left as they were."""
+def analyze(call: Call, tensors: list[Tensor]) -> Tiling | Obstacle:
+    """The module and the random state are left as they were."""
     made: list[weakref.ref[Tensor]] = []
     with torch.inference_mode(False), torch.compiler.set_stance("force_eager"):
         leaves = [
@@ -49,16 +56,18 @@ def analyze(call: Call, tensors: list[Tensor]) -> Tiling | None:
             state = ModuleState(call.module)
             try:
                 with _without_randomness():
-                    tiling = _Analysis(call, leaves, made).decide()
-            except Exception as error:  # also the module's own: a real call will raise it again, if it is real
-                _log.debug("%s is not tiled: %s", type(call.module).__name__, str(error))
-                tiling = None
+                    verdict = _Analysis(call, leaves, made).decide()
+            except NotRowWiseError as error:
+                verdict = Obstacle(str(error))
+            except Exception as error:  # if it is no fault of the analysis, the real call will raise it again
+                verdict = Obstacle(f"raises {type(error).__name__} on a tile or on a tensor without values")
             finally:
                 has_kept_tensors = _are_alive(made)
                 state.restore()
     if has_kept_tensors:
         _remove_from_lists(made)
-    return None if has_kept_tensors else tiling
+        return Obstacle("keeps a tensor")
+    return verdict
 
 
 @dataclass
@@ -80,7 +89,7 @@ class _Analysis:
         self._dims = [_dimension_of_rows(tensor, self._length, dim) for tensor in self._inputs]
         self._dims += [None] * (len(leaves) - call.inputs)
 
-    def decide(self) -> Tiling:
+    def decide(self) -> Tiling | Obstacle:
         whole = self._run(self._length)
         input_bytes = sum(t.nbytes for t, dim in zip(self._inputs, self._dims, strict=False) if dim is not None)
         output_bytes = sum(output.like.nbytes for output in whole.outputs)
@@ -89,7 +98,9 @@ class _Analysis:
             for leaf, dim, has_gradient in zip(self._leaves, self._dims, whole.has_gradient, strict=True)
             if leaf is not None and dim is None and has_gradient
         )
-        require(whole.temporary_bytes > max(input_bytes + output_bytes, sum_bytes), "tiles would save too little")
+        if whole.temporary_bytes <= max(input_bytes + output_bytes, sum_bytes):
+            has_weights = len(self._leaves) > self._call.inputs
+            return Obstacle(NOTHING_TO_SAVE, saves_too_little=has_weights and whole.temporary_bytes > 0)
         # A tile's temporary tensors then take about as much as the whole input.
         count = min(most_tiles(self._inputs), -(-whole.temporary_bytes // input_bytes))
         edges = [self._length * number // count for number in range(count + 1)]

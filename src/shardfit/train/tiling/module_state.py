@@ -5,6 +5,7 @@ import contextlib
 import enum
 import functools
 import operator
+import sys
 import types
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -21,6 +22,7 @@ _MOST_ITEMS = 256  # of a container whose items are followed. A larger one holds
 _OVERRIDES = frozenset(dir(nn.Module)) - {
     "forward"
 }  # what FSDP and others put on an instance, and `forward` never uses
+_LIBRARIES = frozenset(("torch", "numpy", *sys.stdlib_module_names)) - {"__main__"}  # which hold no model's state
 _ABSENT = object()
 
 
@@ -106,8 +108,8 @@ class ModuleState:
         return type(tensor), tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad, attributes
 
     def _describe_code(self, code: types.FunctionType | type, depth: int) -> Hashable:
-        """The variables of a function, or the attributes of a class with its `forward`. torch's hold no settings."""
-        if str(code.__module__).partition(".")[0] in ("torch", "builtins"):
+        """The variables of a function, or the attributes of a class with its `forward`."""
+        if str(code.__module__).partition(".")[0] in _LIBRARIES:
             return None
         variables: list[tuple[Any, str]]
         if isinstance(code, type):
@@ -115,12 +117,18 @@ class ModuleState:
             variables = [(code, name) for name in names]
             forward = self._describe(getattr(code, "forward", None), depth)
         else:
-            variables = [(code.__globals__, name) for name in code.__code__.co_names if name in code.__globals__]
+            names = list(code.__code__.co_names)
+            imported = [vars(value) for value in map(code.__globals__.get, names) if _is_scripts_module(value)]
+            variables = [(space, name) for space in (code.__globals__, *imported) for name in names if name in space]
             variables += [(cell, "cell_contents") for cell in code.__closure__ or ()]
             forward = None
         found = [(owner, name, _read(owner, name)) for owner, name in variables]
         self._variables += found
         return forward, tuple(self._describe(value, depth - 1) for *_, value in found)
+
+
+def _is_scripts_module(value: object) -> bool:
+    return isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] not in _LIBRARIES
 
 
 def _items(container: Any) -> tuple[Any, ...]:

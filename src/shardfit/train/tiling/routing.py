@@ -104,7 +104,7 @@ class Routing:
         if name in ("index", "index_select"):
             require(rows == (sorting.rows if positions.is_inverse else unsorted), "indexes other rows than it sorted")
             return unsorted if positions.is_inverse else sorting.rows
-        require(name in ("index_add", "index_copy", "index_put") and not positions.is_inverse, name)
+        require(name in ("index_add", "index_copy", "index_put") and not positions.is_inverse, "uses a row's position")
         ((values, of_values),) = rest
         if name == "index_add" or arguments.get("accumulate"):
             require(rows == unsorted and of_values == sorting.rows and values.ndim == tensor.ndim, "adds to other rows")

@@ -57,5 +57,5 @@ class Operation:
     def only_rows(self) -> tuple[Tensor, Rows]:
         """The first operand, if it has rows and no other depends on any."""
         (tensor, rows), *others = self.operands
-        require(isinstance(rows, Rows) and all(kind is None for _, kind in others), self.name)
+        require(isinstance(rows, Rows) and all(kind is None for _, kind in others), f"runs {self.name} across rows")
         return tensor, rows

@@ -26,7 +26,7 @@ _ALONG_DIMENSIONS = (
 def rule_for(operation: Operation, is_pointwise: bool) -> Rule:
     if any(isinstance(kind, Total) for _, kind in operation.operands):
         return _linear
-    require(is_pointwise or operation.name in _RULES, operation.name)
+    require(is_pointwise or operation.name in _RULES, f"runs {operation.name}")
     return _elementwise if is_pointwise else _RULES[operation.name]
 
 

@@ -21,7 +21,7 @@ from shardfit.spec.frames import script_line
 from shardfit.torch_private import Operator
 from shardfit.train.tiling import rules
 from shardfit.train.tiling.call import has_own_operators
-from shardfit.train.tiling.routing import Routing
+from shardfit.train.tiling.routing import Routing, Unusable
 from shardfit.train.tiling.rows import NotRowWiseError, Operation, Piece, Rows, require
 
 aten = torch.ops.aten
@@ -49,7 +49,6 @@ class Memory:
 
     size: int = 0  # in bytes, if it depends on the rows
     is_own: bool = True  # made during this run
-    views: int = 0
     last_write: int | None = None  # its formula
 
 
@@ -176,7 +175,7 @@ class Tracer(torch_private.DispatchMode):
     def _compute(
         self, op: Operator, args: Any, kwargs: Any, formula: int, operands: list[Traced], written: list[Traced]
     ) -> Any:
-        require(op.namespace in _PURE_LIBRARIES, op.name())
+        require(op.namespace in _PURE_LIBRARIES, f"runs {op.name()}")
         require(torch.Tag.dynamic_output_shape not in op.tags or op is aten.index.Tensor, "reads a value")
         results = op(*args, **kwargs)
         for target in written:
@@ -196,7 +195,7 @@ class Tracer(torch_private.DispatchMode):
     def _follow(self, op: Operator, args: Any, kwargs: Any, arguments: dict[str, Any], operands: list[Traced]) -> Any:
         results = infer_results(op, args, kwargs)
         if results is None:
-            raise NotRowWiseError(f"the shape of {op.name()} depends on values")
+            raise NotRowWiseError(f"runs {op.name()}, whose shape depends on values")
         name = op.name().partition(".")[0].removeprefix("aten::").removesuffix("_")
         shapes = [tuple(result.like.shape) for result in results.tensors()]
         operation = Operation(name, arguments, [(o.tensor, o.kind) for o in operands], shapes, self.in_backward)
@@ -211,7 +210,6 @@ class Tracer(torch_private.DispatchMode):
             if result.is_source and not op.is_view:
                 return self._overwrite(operands[0], kind, formula, name)
             memory = Memory(result.like.nbytes) if result.source is None else operands[0].memory
-            memory.views += result.source is not None
             like = torch.empty_strided(result.like.shape, result.like.stride, dtype=result.like.dtype, device="meta")
             return self.add(like, device, kind, formula, memory)
 
@@ -240,8 +238,11 @@ class Tracer(torch_private.DispatchMode):
 
     def _overwrite(self, target: Traced, kind: object, formula: int, name: str) -> Tensor:
         require(not isinstance(getattr(kind, "order", None), Piece), "writes to some of the rows")
-        is_rearranged = name in ("index_copy", "index_put") and not target.memory.views
-        require(kind == target.kind or is_rearranged, "writes to other rows")
+        if kind != target.kind:
+            require(name in ("index_copy", "index_put"), "writes to other rows")
+            for view in self.known.values():
+                if view.memory is target.memory:
+                    view.kind = Unusable()
         target.kind, target.memory.last_write = kind, formula
         return target.tensor
 
