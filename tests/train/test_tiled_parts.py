@@ -125,6 +125,7 @@ NOT_ROW_WISE = {
     "the length": lambda self, h: h * math.log(h.shape[1]),
     "the length in a tensor": lambda self, h: h / torch.tensor(h.shape[1]),
     "long inputs": lambda self, h: h * 2 if h.shape[1] > 60 else h,
+    "the first row": lambda self, h: h - h[:, 0, None],
     "a shift": lambda self, h: h.roll(1, 1),
     "a reshape": lambda self, h: h.reshape(2, WIDE, -1).transpose(1, 2),
     "pieces in another order": lambda self, h: torch.cat(h.split(40, 1)[::-1], 1),
@@ -167,6 +168,39 @@ def test_what_a_module_records_is_recorded_once_and_whole(where):
     shapes = [*(h.shape for h in part.recorded), *RECORDED, *(h.shape for h, _ in pairs)]
     RECORDED.clear(), elsewhere.recorded.clear()
     assert shapes == [(2, 67, WIDE)]
+
+
+class Experts(nn.Module):
+    """It sorts the rows by their experts. `between(hidden, experts, ends)` runs on the sorted rows."""
+
+    def __init__(self, between):
+        super().__init__()
+        self.up, self.down = (
+            nn.Parameter(torch.randn(4, WIDTH, WIDE) / 4),
+            nn.Parameter(torch.randn(4, WIDE, WIDTH) / 8),
+        )
+        self.between = between
+
+    def forward(self, rows):
+        flat = rows.flatten(0, 1)
+        experts, order = flat[:, :4].topk(2).indices.flatten().sort()
+        ends = torch.histc(experts.float(), 4, 0, 3).cumsum(0, dtype=torch.int32)
+        hidden = self.between(F.grouped_mm(flat[order // 2], self.up, offs=ends).tanh(), experts, ends)
+        return (
+            torch.zeros_like(flat).index_add_(0, order // 2, F.grouped_mm(hidden, self.down, offs=ends)).view_as(rows)
+        )
+
+
+ROUTING = {
+    "dropless": lambda hidden, experts, ends: hidden * (experts[:, None] + 1),
+    "a capacity": lambda hidden, experts, ends: hidden * (ends[experts] - torch.arange(len(hidden)) < 1000)[:, None],
+    "by load": lambda hidden, experts, ends: hidden / ends.max(),
+}
+
+
+@pytest.mark.parametrize("name", ROUTING)
+def test_experts_are_a_part_unless_their_load_matters(name):
+    assert parts_of(Block(Experts(ROUTING[name]))) == ["part"] * (name == "dropless")
 
 
 def test_inner_parts_of_a_module_that_is_left_whole_are_tiled():
@@ -375,7 +409,7 @@ def test_4_bit_layers(double):
         with tiling.tiled(part) if is_tiled else contextlib.nullcontext():
             output = part(rows)
         output.sum().backward()
-        assert tiling.parts(part) == [""] * is_tiled
+        assert tiling.parts(part) == [""] * is_tiled, tiling.obstacles(part)
         return output, rows.grad
 
     torch.testing.assert_close(results(True), results(False), atol=1e-2, rtol=1e-2)

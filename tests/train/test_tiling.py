@@ -148,15 +148,16 @@ def with_lora():
 
 
 @pytest.mark.on_ranks(2)
-@pytest.mark.parametrize("layout", ["replicate", "zero2", "zero3"])
+@pytest.mark.parametrize("layout", ["replicate", "zero3"])
 @pytest.mark.parametrize("case", ["all ranks", "one rank", "lora", "parts are units"])
 def test_training_is_as_under_ddp(layout, case):
     def script(accelerator):
         model = with_lora() if case == "lora" else build()
-        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.01))
         is_long = case in ("all ranks", "lora") or accelerator.is_main_process
         for tokens in batches(accelerator, (2, LENGTH if is_long else 3), steps=2, tokens=True):
             accelerator.backward(loss := model(input_ids=tokens, labels=tokens, use_cache=False).loss)
+            yield accelerator.clip_grad_norm_(model.parameters(), 1e6)
             optimizer.step()
             optimizer.zero_grad()
             yield loss

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from shardfit import torch_private
 from shardfit.distributed.context import context
 from shardfit.train.tiling.analysis import Obstacle, analyze, most_tiles
-from shardfit.train.tiling.call import Call, is_plain_argument, is_plain_weight
+from shardfit.train.tiling.call import ModuleCall, is_plain_argument, is_plain_weight
 from shardfit.train.tiling.module_state import ModuleState
 from shardfit.train.tiling.tiles import Tiling, run_in_tiles
 
@@ -53,7 +53,7 @@ class TilingVerdicts:
         self.histories: weakref.WeakKeyDictionary[nn.Module, _History] = weakref.WeakKeyDictionary()
         self._known: dict[Hashable, Tiling | Obstacle] = {}
 
-    def decide(self, call: Call, tensors: list[Tensor], history: _History) -> Tiling | Obstacle:
+    def decide(self, call: ModuleCall, tensors: list[Tensor], history: _History) -> Tiling | Obstacle:
         is_recomputed = torch_private.in_backward_pass()
         if is_recomputed and call.signature in history.calls:  # a checkpoint must save what its first run saved
             return history.calls[call.signature]
@@ -62,7 +62,7 @@ class TilingVerdicts:
             _remember(history.calls, call.signature, verdict, _MOST_CALLS)
         return verdict
 
-    def _verdict(self, call: Call, tensors: list[Tensor]) -> Tiling | Obstacle:
+    def _verdict(self, call: ModuleCall, tensors: list[Tensor]) -> Tiling | Obstacle:
         state = ModuleState(call.module)
         # To refuse is always safe, so one refusal serves modules that differ only in a layer's index or a counter.
         similar = call.signature, state.description
@@ -131,7 +131,7 @@ class _Scope(contextlib.AbstractContextManager[None]):
         """The module's output, or None if this call is not to be tiled."""
         if torch.jit.is_tracing() or not is_plain_argument((*args, *kwargs.values())):
             return None
-        call, tensors = Call.of(module, args, kwargs)
+        call, tensors = ModuleCall.of(module, args, kwargs)
         if most_tiles(tensors[: call.inputs]) < 2:
             return None
         verdicts = context().get(TilingVerdicts)

@@ -17,11 +17,11 @@ from torch.autograd.function import BackwardCFunction
 
 from shardfit import torch_private
 from shardfit.train.piecewise_gradients import own_graph, sum_dtype
-from shardfit.train.tiling.call import Call, Slot
+from shardfit.train.tiling.call import ModuleCall, Slot
 from shardfit.train.tiling.module_state import ModuleState, is_constant
 from shardfit.train.tiling.rows import NotRowWiseError, Rows, Total, require
 from shardfit.train.tiling.tiles import Output, Tiling
-from shardfit.train.tiling.tracer import Formulas, Memory, ShapeOnly, Traced, Tracer
+from shardfit.train.tiling.tracer import Formulas, Memory, ShapeOnly, TensorFacts, Tracer
 
 NOTHING_TO_SAVE = "holds little beside its input and its output"
 _LEAST_VECTORS = 16  # of a tile
@@ -44,7 +44,7 @@ def most_tiles(inputs: Sequence[Tensor]) -> int:
     return min(_MOST_TILES, vectors // max(_LEAST_VECTORS, width // 2), max(main.shape[:-1]) // 2)
 
 
-def analyze(call: Call, tensors: list[Tensor]) -> Tiling | Obstacle:
+def analyze(call: ModuleCall, tensors: list[Tensor]) -> Tiling | Obstacle:
     """The module and the random state are left as they were."""
     made: list[weakref.ref[Tensor]] = []
     with torch.inference_mode(False), torch.compiler.set_stance("force_eager"):
@@ -80,7 +80,7 @@ class _Run:
 
 
 class _Analysis:
-    def __init__(self, call: Call, leaves: list[Tensor | None], made: list[weakref.ref[Tensor]]) -> None:
+    def __init__(self, call: ModuleCall, leaves: list[Tensor | None], made: list[weakref.ref[Tensor]]) -> None:
         self._call, self._leaves, self._made, self._formulas = call, leaves, made, Formulas()
         self._inputs = [leaf for leaf in leaves[: call.inputs] if leaf is not None]
         main = max(self._inputs, key=Tensor.numel)
@@ -170,7 +170,7 @@ class _Analysis:
                 formulas.append(tracer.formula(gradient))
         return sorted(set(formulas))
 
-    def _gradient_of(self, tracer: Tracer, traced: Traced) -> Tensor:
+    def _gradient_of(self, tracer: Tracer, traced: TensorFacts) -> Tensor:
         formula, like = self._formulas.of("gradient", traced.formula), torch.empty_like(_on_meta(traced.tensor))
         return tracer.add(like, traced.tensor.device, traced.kind or Total(), formula, Memory())
 

@@ -20,7 +20,7 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Call:
+class ModuleCall:
     """It holds none of the arguments' tensors, so that autograd can save and free them as it does any operator's."""
 
     module: nn.Module
@@ -33,7 +33,7 @@ class Call:
     signature: tuple[object, ...]  # all that a verdict depends on, the module's state aside
 
     @classmethod
-    def of(cls, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple["Call", list[Tensor]]:
+    def of(cls, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple["ModuleCall", list[Tensor]]:
         tensors: dict[int, tuple[Slot, Tensor]] = {}
 
         def slot(tensor: Tensor) -> Slot:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from shardfit.train.tiling.rows import Operation, Rows, require
+from shardfit.train.tiling.rows import Operation, Rows, Unusable, require
 
 _GROUPED_PRODUCTS = ("_grouped_mm", "transformers::grouped_mm_fallback")
 _EXACT = (torch.int32, torch.int64, torch.float32, torch.float64)  # for a count or an index
@@ -43,10 +43,6 @@ class RunLengths:
 
     sorting: Sorting
     are_summed: bool = False
-
-
-class Unusable:
-    """No rule accepts it."""
 
 
 class Routing:

@@ -40,6 +40,10 @@ class Total:
     """A sum over all rows, as a weight's gradient is. That of the tiles' sums is the same."""
 
 
+class Unusable:
+    """It depends on the rows in another way. A module may ask for its shape, and no rule accepts it."""
+
+
 @dataclass(frozen=True)
 class Operation:
     """One call of an operator."""

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from shardfit.train.tiling.rows import Operation, Piece, Rows, Total, require
+from shardfit.train.tiling.rows import Operation, Piece, Rows, Total, Unusable, require
 
-Rule = Callable[[Operation], Rows | list[Rows] | Total]
+Rule = Callable[[Operation], Rows | list[Rows] | Total | Unusable]
 
 RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
 SPLITS = ("split", "split_with_sizes", "unsafe_split")
@@ -73,10 +73,12 @@ def _dimensions(operation: Operation, ndim: int) -> list[int]:
     return [dim % ndim for dim in ([dims] if isinstance(dims, int) else dims or range(ndim))]
 
 
-def _along_dimensions(operation: Operation) -> Rows | Total:
+def _along_dimensions(operation: Operation) -> Rows | Total | Unusable:
     tensor, rows = operation.only_rows()
     dims = _dimensions(operation, tensor.ndim)
     if rows.dim in dims:
+        if operation.name == "select":
+            return Unusable()
         require(operation.in_backward and operation.name == "sum" and rows.order is None, "works across rows")
         return Total()
     is_reduced = len(operation.shapes[0]) < tensor.ndim

@@ -11,7 +11,7 @@ from shardfit import torch_private
 from shardfit.distributed.repeats import alike
 from shardfit.spec.errors import ShardfitError
 from shardfit.train.piecewise_gradients import gradients_of, own_graph, sum_dtype
-from shardfit.train.tiling.call import Call, Slot
+from shardfit.train.tiling.call import ModuleCall, Slot
 from shardfit.train.tiling.module_state import ModuleState
 from shardfit.train.tiling.rows import Rows
 
@@ -48,7 +48,7 @@ class Tiling:
     result: Any  # with a `Slot` for each output
 
 
-def run_in_tiles(call: Call, tiling: Tiling, tensors: list[Tensor]) -> Any:
+def run_in_tiles(call: ModuleCall, tiling: Tiling, tensors: list[Tensor]) -> Any:
     needed = [_needed(tensor, n < call.inputs, tiling.has_gradient[n]) for n, tensor in enumerate(tensors)]
     # The outputs are filled only after the arguments have been saved. A checkpoint that recomputes a block stops at the
     # last tensor that is saved, so it never runs the block's last part.
@@ -73,7 +73,9 @@ def _needed(tensor: Tensor, is_argument: bool, has_gradient: bool) -> Tensor | N
     return tensor.clone() if is_state else None
 
 
-def _fill(call: Call, tiling: Tiling, outputs: Sequence[Tensor], tensors: list[Tensor | None], tile: Tile) -> None:
+def _fill(
+    call: ModuleCall, tiling: Tiling, outputs: Sequence[Tensor], tensors: list[Tensor | None], tile: Tile
+) -> None:
     for output, whole, part in zip(tiling.outputs, outputs, _tensors_in(call.run(tensors)), strict=True):
         place = output.tile_of(whole.detach(), tile)
         if part.dtype != place.dtype or part.numel() != place.numel():
@@ -86,7 +88,7 @@ def _fill(call: Call, tiling: Tiling, outputs: Sequence[Tensor], tensors: list[T
 
 class _Tiled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, tiling: Tiling, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: ModuleCall, tiling: Tiling, *tensors: Tensor | None) -> tuple[Tensor, ...]:
         # The script may switch adapters or call eval() before the backward pass, and FSDP swaps the weights.
         ctx.call, ctx.tiling, ctx.state = call, tiling, ModuleState(call.module)
         ctx.save_for_backward(*tensors)
@@ -105,7 +107,7 @@ class _Tiled(torch.autograd.Function):
 
 
 def _backward_in_tiles(
-    call: Call, tiling: Tiling, tensors: Sequence[Tensor | None], gradients: Sequence[Tensor | None]
+    call: ModuleCall, tiling: Tiling, tensors: Sequence[Tensor | None], gradients: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     leaves = _leaves(tensors, tiling.has_gradient)
     sums: dict[int, Tensor] = {}
@@ -116,7 +118,7 @@ def _backward_in_tiles(
 
 
 def _add_gradients(
-    call: Call,
+    call: ModuleCall,
     tiling: Tiling,
     leaves: list[Tensor | None],
     gradients: Sequence[Tensor | None],
@@ -142,7 +144,7 @@ def _add_gradients(
 
 
 def _backward_with_graph(
-    call: Call, tiling: Tiling, tensors: Sequence[Tensor | None], gradients: Sequence[Tensor | None]
+    call: ModuleCall, tiling: Tiling, tensors: Sequence[Tensor | None], gradients: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     """A gradient of this gradient needs the graph of all rows."""
     # Through aliases, since one tensor may follow from another, which autograd then accounts for itself.

@@ -21,8 +21,8 @@ from shardfit.spec.frames import script_line
 from shardfit.torch_private import Operator
 from shardfit.train.tiling import rules
 from shardfit.train.tiling.call import has_own_operators
-from shardfit.train.tiling.routing import Routing, Unusable
-from shardfit.train.tiling.rows import NotRowWiseError, Operation, Piece, Rows, require
+from shardfit.train.tiling.routing import Routing
+from shardfit.train.tiling.rows import NotRowWiseError, Operation, Piece, Rows, Unusable, require
 
 aten = torch.ops.aten
 _PURE_LIBRARIES = ("aten", "prim", "bitsandbytes")  # whose operators declare their writes and their randomness
@@ -53,7 +53,7 @@ class Memory:
 
 
 @dataclass
-class Traced:
+class TensorFacts:
     tensor: Tensor
     kind: Any  # None if it does not depend on the rows
     formula: int
@@ -81,7 +81,7 @@ class Tracer(torch_private.DispatchMode):
     def __init__(self, module: nn.Module, formulas: Formulas, leaves: Sequence[Tensor], has_grad: bool) -> None:
         """`leaves` are all tensors that may get a gradient, the rows aside."""
         super().__init__()
-        self.known = {id(t): Traced(t, None, formulas.of_outside(t), Memory(is_own=False)) for t in leaves}
+        self.known = {id(t): TensorFacts(t, None, formulas.of_outside(t), Memory(is_own=False)) for t in leaves}
         self.in_backward = False
         self._modules, self._formulas, self._has_grad = set(module.modules()), formulas, has_grad
         self._routing = Routing(self._is_range, self.formula)
@@ -109,14 +109,14 @@ class Tracer(torch_private.DispatchMode):
     def add(self, like: Tensor, device: torch.device, kind: object, formula: int, memory: Memory) -> Tensor:
         tensor = torch_private.make_wrapper(ShapeOnly, like, device)
         torch_private.forbid_data_pointer(tensor)
-        self.known[id(tensor)] = Traced(tensor, kind, formula, memory)
+        self.known[id(tensor)] = TensorFacts(tensor, kind, formula, memory)
         return tensor
 
-    def traced(self, tensor: Tensor) -> Traced:
+    def traced(self, tensor: Tensor) -> TensorFacts:
         if id(tensor) not in self.known:
             require(not has_own_operators(type(tensor)), "uses a sharded or lazy tensor")
             require(not (self._has_grad and tensor.requires_grad), "trains a tensor that is no weight of its own")
-            self.known[id(tensor)] = Traced(tensor, None, self._formulas.of_outside(tensor), Memory(is_own=False))
+            self.known[id(tensor)] = TensorFacts(tensor, None, self._formulas.of_outside(tensor), Memory(is_own=False))
         return self.known[id(tensor)]
 
     def formula(self, tensor: Tensor) -> int:
@@ -144,7 +144,7 @@ class Tracer(torch_private.DispatchMode):
         if op is aten.lift_fresh.default:
             require(args[0].numel() <= _MOST_LITERALS, "makes a tensor from outside data")
             literal = self._formulas.of("literal", repr(args[0].tolist()), args[0].dtype)
-            self.known[id(args[0])] = Traced(args[0], None, literal, Memory())
+            self.known[id(args[0])] = TensorFacts(args[0], None, literal, Memory())
         elif op.overloadpacket.__name__.startswith("new_"):  # which take only the type and the device
             args = (self._empty(args[0]), *args[1:])
         arguments = torch_private.named_arguments(op, args, kwargs)
@@ -161,7 +161,7 @@ class Tracer(torch_private.DispatchMode):
 
     def _empty(self, like: Tensor) -> Tensor:
         tensor = torch.empty(0, dtype=like.dtype, device=like.device)
-        self.known[id(tensor)] = Traced(tensor, None, self._formulas.of("empty", like.dtype), Memory())
+        self.known[id(tensor)] = TensorFacts(tensor, None, self._formulas.of("empty", like.dtype), Memory())
         return tensor
 
     def _apply(self, op: Operator, arguments: dict[str, Any]) -> int:
@@ -173,7 +173,13 @@ class Tracer(torch_private.DispatchMode):
         return self._formulas.of(op, tuple((name, term(value)) for name, value in arguments.items()))
 
     def _compute(
-        self, op: Operator, args: Any, kwargs: Any, formula: int, operands: list[Traced], written: list[Traced]
+        self,
+        op: Operator,
+        args: Any,
+        kwargs: Any,
+        formula: int,
+        operands: list[TensorFacts],
+        written: list[TensorFacts],
     ) -> Any:
         require(op.namespace in _PURE_LIBRARIES, f"runs {op.name()}")
         require(torch.Tag.dynamic_output_shape not in op.tags or op is aten.index.Tensor, "reads a value")
@@ -184,15 +190,17 @@ class Tracer(torch_private.DispatchMode):
             if isinstance(result, Tensor) and id(result) not in self.known:
                 is_view = op.is_view or op is aten._unsafe_view.default
                 own = self._formulas.of(formula, number) if number else formula
-                self.known[id(result)] = Traced(result, None, own, operands[0].memory if is_view else Memory())
-        if op is aten.arange.default:
+                self.known[id(result)] = TensorFacts(result, None, own, operands[0].memory if is_view else Memory())
+        if op is aten.arange.default or (op is aten.detach.default and self._is_range(args[0])):
             self._ranges.add(formula)
         return results
 
     def _is_range(self, tensor: Tensor) -> bool:
         return self.formula(tensor) in self._ranges
 
-    def _follow(self, op: Operator, args: Any, kwargs: Any, arguments: dict[str, Any], operands: list[Traced]) -> Any:
+    def _follow(
+        self, op: Operator, args: Any, kwargs: Any, arguments: dict[str, Any], operands: list[TensorFacts]
+    ) -> Any:
         results = infer_results(op, args, kwargs)
         if results is None:
             raise NotRowWiseError(f"runs {op.name()}, whose shape depends on values")
@@ -236,7 +244,7 @@ class Tracer(torch_private.DispatchMode):
         formula = self._apply(op, arguments)
         return [self._formulas.of(formula, number) for number in range(len(kinds))]
 
-    def _overwrite(self, target: Traced, kind: object, formula: int, name: str) -> Tensor:
+    def _overwrite(self, target: TensorFacts, kind: object, formula: int, name: str) -> Tensor:
         require(not isinstance(getattr(kind, "order", None), Piece), "writes to some of the rows")
         if kind != target.kind:
             require(name in ("index_copy", "index_put"), "writes to other rows")
