@@ -6,6 +6,7 @@ import math
 import random
 import types
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -17,7 +18,7 @@ from shardfit import torch_private
 from shardfit.train import tiling
 
 WIDTH, WIDE = 8, 48
-RECORDED = []
+RATES, RECORDED = [0.0], []
 elsewhere = types.ModuleType("elsewhere")
 elsewhere.recorded = []
 
@@ -245,11 +246,12 @@ def test_a_verdict_follows_the_mode_and_the_adapters():
     assert not is_tiled()
 
 
-def test_the_backward_pass_sees_the_module_as_it_was():
+@pytest.mark.parametrize("is_buffer", [True, False])
+def test_the_backward_pass_sees_the_module_as_it_was(is_buffer):
     def gradient(is_tiled):
         torch.manual_seed(0)
         part = Mlp(lambda self, h: F.dropout(h * self.scale + self.shift, 0.5, self.training), scale=2.0).eval()
-        part.shift = nn.Buffer(torch.ones(WIDE))
+        part.shift = nn.Buffer(torch.ones(WIDE)) if is_buffer else nn.Parameter(torch.ones(WIDE), False)
         with tiling.tiled(part) if is_tiled else contextlib.nullcontext():
             output = part(torch.randn(2, 67, WIDTH))
         part.train().scale = 3.0
@@ -259,6 +261,46 @@ def test_the_backward_pass_sees_the_module_as_it_was():
         return [weight.grad for weight in part.parameters()]
 
     torch.testing.assert_close(gradient(True), gradient(False))
+
+
+class Scheduled(Mlp):
+    def forward(self, rows):
+        return self.dropped(super().forward(rows))
+
+    def dropped(self, rows):
+        return F.dropout(rows, RATES[0])
+
+
+@pytest.mark.parametrize("reentrant", [None, False])
+@pytest.mark.parametrize("is_in_reach", [True, False])
+def test_dropout_that_a_schedule_turns_on(is_in_reach, reentrant):
+    part = Scheduled() if is_in_reach else Mlp(lambda self, h: F.dropout(h, globals()["RATES"][0]))
+    twin = copy.deepcopy(block := Block(part))
+    for RATES[0] in (0.0, 0.5):
+        torch.testing.assert_close(run(Wrapped(block, reentrant), False), run(twin, False), atol=1e-4, rtol=1e-4)
+    assert ("part" in tiling.obstacles(block)) == is_in_reach
+
+
+@pytest.mark.parametrize(
+    ("source", "draw"),
+    [(random.Random(0), "random"), (np.random.default_rng(0), "random"), (iter(range(1, 9)), "__next__")],
+)
+def test_a_modules_own_generator_is_not_consumed(source, draw):
+    assert parts_of(Block(Mlp(lambda self, h: h * getattr(self.source, draw)(), source=source))) == []
+
+
+def test_a_weight_keeps_its_class_and_attributes():
+    def scale(self, hidden):
+        return hidden * getattr(self.up.weight, "factor", 1) * isinstance(self.up.weight, nn.Parameter)
+
+    part = Mlp(scale)
+    for part.up.weight.factor in (2, 3):
+        results = []
+        for is_tiled in (True, False):
+            part.zero_grad()
+            results.append(run(part, is_tiled))
+        torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    assert tiling.parts(part) == [""]
 
 
 class Conditioned(Mlp):

@@ -137,7 +137,16 @@ def test_a_model_without_parts_is_an_error_with_the_reason():
 
 def test_parts_that_would_save_nothing_get_a_note(capsys):
     step(prepared(build("opt", ffn_dim=47, word_embed_proj_dim=32), tile="all"))
-    assert "--tile all saves nothing in OPTForCausalLM" in "".join(capsys.readouterr())
+    assert "is not tiled: it " in capsys.readouterr().err
+
+
+def test_an_mlp_with_dropout_gets_one_note_and_a_short_batch_none(capsys):
+    config = peft.LoraConfig(r=2, target_modules="all-linear", lora_dropout=0.05)
+    model = prepared(peft.get_peft_model(build(hidden_size=64, intermediate_size=96), config), tile="all")
+    model(torch.ones(1, 40, dtype=torch.long))
+    assert "not tiled" not in capsys.readouterr().err
+    step(model), step(model)
+    assert capsys.readouterr().err.count("mlp is not tiled: it draws random numbers, as dropout does") == 1
 
 
 def with_lora():

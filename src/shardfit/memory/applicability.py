@@ -13,7 +13,7 @@ from shardfit.spec.notices import announce
 from shardfit.spec.parallel_plan import ParallelRequest
 from shardfit.train import activation_offload, chunked_logits, tiling
 from shardfit.train.parallelize import Applied
-from shardfit.train.tiling.outside_blocks import tiling_of
+from shardfit.train.tiling.whole_model import tiling_of
 
 _NO_BLOCKS = "it has no repeated blocks, such as the layers in an nn.ModuleList or nn.Sequential"
 
@@ -25,7 +25,7 @@ class NamedTechniques:
     have_worked: set[str] = field(default_factory=set)  # for some model of the job
     errors: dict[str, str] = field(default_factory=dict)  # unless a model that is prepared later takes the technique
     awaited_offload: tuple[str, int] | None = None  # the flag's value, and the checkpoints met before `prepare()`
-    has_tiled: bool = False
+    has_parts: bool = False  # that can be tiled
     only_tried: set[str] = field(default_factory=set)  # a search has named them for its trace, and not the user
 
     def is_users(self, name: str, request: ParallelRequest) -> bool:
@@ -74,24 +74,18 @@ class _SearchForParts:
     """A block's parts show only when it runs on enough rows."""
 
     def __init__(self, name: str, blocks: int) -> None:
-        self._name, self._blocks = name, blocks
-        self._obstacles: dict[int, dict[str, tiling.Obstacle]] = {}  # of each block
+        self._name, self._waiting = name, blocks
 
     def after_call(self, block: nn.Module) -> None:
-        named = context().get(NamedTechniques)
-        named.has_tiled = named.has_tiled or bool(tiling.parts(block))
-        if named.has_tiled or len(self._obstacles) == self._blocks or not (found := tiling.obstacles(block)):
+        """Once for each block. A part that would save too little is no reason for an error."""
+        named, found = context().get(NamedTechniques), tiling.obstacles(block)
+        named.has_parts |= bool(tiling.parts(block)) or any(each.saves_too_little for each in found.values())
+        self._waiting -= 1
+        if self._waiting or named.has_parts:
             return
-        self._obstacles[id(block)] = found
-        if len(self._obstacles) < self._blocks:
-            return
-        outermost = [(name, each) for name, each in found.items() if name and "." not in name] or [
-            ("", found[min(found)])
-        ]
-        reasons = "; ".join(f"{name or type(block).__name__} {each.reason}" for name, each in outermost)
-        if not any(each.saves_too_little for of_block in self._obstacles.values() for each in of_block.values()):
-            raise UsageError(
-                f"--tile all cannot be applied to {self._name}: no MLP or norm in its blocks treats each token on its "
-                f"own ({reasons}). Leave the flag out."
-            )
-        announce(f"note: --tile all saves nothing in {self._name} on this batch: {reasons}")
+        inner = [name for name in found if name and not any(name.startswith(f"{outer}.") for outer in found)]
+        reasons = "; ".join(f"{name or type(block).__name__} {found[name].reason}" for name in inner or found)
+        raise UsageError(
+            f"--tile all cannot be applied to {self._name}: no MLP or norm in its blocks treats each token on its own "
+            f"({reasons or 'none is a module that takes only tensors and settings'}). Leave the flag out."
+        )

@@ -21,7 +21,7 @@ from shardfit.patching.torch_patches import INNER_CHECKPOINTS
 from shardfit.spec.parallel_plan import ParallelPlan, Technique
 from shardfit.train import activation_offload, tiling
 from shardfit.train.activation_checkpoint import recomputed
-from shardfit.train.tiling.outside_blocks import ModelTiling, modules_outside, tiling_of
+from shardfit.train.tiling.whole_model import ModelTiling, modules_outside, tiling_of
 
 
 class BlockSetting(NamedTuple):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shardfit import torch_private
+from shardfit.train.piecewise_gradients import gradients_of, sum_dtype
 
 _PARTS = 8  # in which a 16-bit gradient is added to its float32 sum, so that it never takes a weight's memory
 
@@ -251,7 +252,7 @@ class Evaluation:
         assert self.sums is not None
         if leaf not in self.sums:
             like = self.values[leaf]
-            dtype = torch.promote_types(like.dtype, torch.float32) if isinstance(leaf, Shared) else like.dtype
+            dtype = sum_dtype(like.dtype) if isinstance(leaf, Shared) else like.dtype
             self.sums[leaf] = like.new_zeros(like.shape, dtype=dtype)
         return self.sums[leaf]
 
@@ -262,17 +263,3 @@ class Evaluation:
             for (_, consume), gradient in zip(consumers, found, strict=True):
                 if gradient is not None:
                     consume(gradient)
-
-
-def gradients_of(
-    outputs: Sequence[Tensor], gradients: Sequence[Tensor | None], inputs: list[Tensor], create_graph: bool = False
-) -> list[Tensor | None]:
-    pairs = [
-        (out, given) for out, given in zip(outputs, gradients, strict=True) if out.requires_grad and given is not None
-    ]
-    wanted = [tensor for tensor in inputs if tensor.requires_grad]
-    if not pairs or not wanted:
-        return [None] * len(inputs)
-    starts, seeds = [out for out, _ in pairs], [given for _, given in pairs]
-    found = iter(torch.autograd.grad(starts, wanted, seeds, create_graph=create_graph, allow_unused=True))
-    return [next(found) if tensor.requires_grad else None for tensor in inputs]

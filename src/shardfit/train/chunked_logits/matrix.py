@@ -16,8 +16,8 @@ from shardfit.train.chunked_logits.expression import (
     Leaf,
     Values,
     autocast_as,
-    gradients_of,
 )
+from shardfit.train.piecewise_gradients import gradients_of, own_graph
 
 _LEAST_ROWS = 16  # of a chunk
 _MOST_CHUNKS = 512  # more would save little memory, and each costs time
@@ -148,6 +148,5 @@ class Sum(torch.autograd.Function):
 @contextlib.contextmanager
 def _own_graph(device: torch.device) -> Iterator[None]:
     """A chunk's graph is used at once, and is none of a surrounding checkpoint's, offload's or autocast's business."""
-    hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-    with torch.enable_grad(), hooks, autocast_as(device.type, None):
+    with own_graph(), autocast_as(device.type, None):
         yield

@@ -7,7 +7,7 @@ is a module whose `forward` is proven to give the same rows whether it gets them
 - `tracer.py` follows the rows through those runs, by the rules in `rules.py` and `routing.py`.
 - `module_state.py` finds what else a module reads and writes.
 - `call.py` makes a function of tensors of a call, and `tiles.py` runs it tile by tile, in both passes.
-- `outside_blocks.py` tiles a model's other modules along with its blocks.
+- `whole_model.py` tiles a model's other modules along with its blocks.
 
 Only `forward` is replaced, so a part's own hooks, FSDP's among them, run once and see all rows.
 """
@@ -41,7 +41,7 @@ class _History:
     """Of one module."""
 
     is_part: bool = False
-    obstacle: Obstacle | None = None  # the latest
+    obstacle: Obstacle | None = None  # if its latest call with enough rows ran whole
     is_input_overwritten: bool | None = None  # after the call, by the block. None until that has been seen
     calls: dict[Hashable, Tiling | Obstacle] = field(default_factory=dict)
 
@@ -93,7 +93,7 @@ def parts(module: nn.Module) -> list[str]:
 
 
 def obstacles(module: nn.Module) -> dict[str, Obstacle]:
-    """For each module in it that had enough rows and ran whole."""
+    """For each module in it whose latest call with enough rows ran whole."""
     histories = context().get(TilingVerdicts).histories
     found = {name: histories[inner].obstacle for name, inner in module.named_modules() if inner in histories}
     return {name: obstacle for name, obstacle in found.items() if obstacle}
@@ -127,7 +127,7 @@ class _Scope(contextlib.AbstractContextManager[None]):
         return forward
 
     @torch.compiler.disable
-    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[object] | None:
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         """The module's output, or None if this call is not to be tiled."""
         if torch.jit.is_tracing() or not is_plain_argument((*args, *kwargs.values())):
             return None
@@ -140,13 +140,13 @@ class _Scope(contextlib.AbstractContextManager[None]):
             if isinstance(tiling := verdicts.decide(call, tensors, history), Obstacle):
                 history.obstacle = tiling
                 return None
-            history.is_part = True
+            history.is_part, history.obstacle = True, None
             if any(tiling.has_gradient):
                 self._inputs.append((history, [_watch_writes(tensor) for tensor in tensors[: call.inputs]]))
                 # The backward pass needs the values of now. What follows the scope's own module is out of sight.
                 if history.is_input_overwritten is not False or module is self._module:
                     tensors[: call.inputs] = [tensor.clone() for tensor in tensors[: call.inputs]]
-            return (run_in_tiles(call, tiling, tensors),)
+            return run_in_tiles(call, tiling, tensors)
 
 
 class _TiledForward(functools.partial[object]):
@@ -156,7 +156,7 @@ class _TiledForward(functools.partial[object]):
 @torch_private.not_compiled_alone
 def _forward(scope: _Scope, module: nn.Module, forward: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
     result = scope.run(module, args, kwargs)
-    return result[0] if result else forward(*args, **kwargs)
+    return forward(*args, **kwargs) if result is None else result
 
 
 def _untiled(forward: Callable[..., object]) -> Callable[..., object]:

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import itertools
-import pickle
 import random
 import weakref
 from collections.abc import Iterator, Sequence
@@ -18,7 +17,7 @@ from torch.autograd.function import BackwardCFunction
 from shardfit import torch_private
 from shardfit.train.piecewise_gradients import own_graph, sum_dtype
 from shardfit.train.tiling.call import ModuleCall, Slot
-from shardfit.train.tiling.module_state import ModuleState, is_constant
+from shardfit.train.tiling.module_state import ModuleState, is_constant, random_state
 from shardfit.train.tiling.rows import NotRowWiseError, Rows, Total, require
 from shardfit.train.tiling.tiles import Output, Tiling
 from shardfit.train.tiling.tracer import Formulas, Memory, ShapeOnly, TensorFacts, Tracer
@@ -55,7 +54,8 @@ def analyze(call: ModuleCall, tensors: list[Tensor]) -> Tiling | Obstacle:
         with call.using(leaves):
             state = ModuleState(call.module)
             try:
-                with _without_randomness():
+                require(not state.has_iterator, "holds an iterator")
+                with _without_randomness(state.generators):
                     verdict = _Analysis(call, leaves, made).decide()
             except NotRowWiseError as error:
                 verdict = Obstacle(str(error))
@@ -200,16 +200,14 @@ def _graph_of(outputs: list[Tensor]) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _without_randomness() -> Iterator[None]:
+def _without_randomness(generators: list[object]) -> Iterator[None]:
     """torch's is refused before it is drawn. Python's and NumPy's can only be put back."""
-    python, numpy = random.getstate(), np.random.get_state()
+    rewinds = [random_state(generator) for generator in (random, np.random, *generators)]
     try:
         yield
-        is_same = python == random.getstate() and pickle.dumps(numpy) == pickle.dumps(np.random.get_state())
-        require(is_same, "draws random numbers")
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        moved = [rewind() for rewind in rewinds]
+    require(not any(moved), "draws random numbers")
 
 
 def _are_alive(made: list[weakref.ref[Tensor]]) -> bool:

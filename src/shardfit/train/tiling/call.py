@@ -59,6 +59,8 @@ class ModuleCall:
         before = [(table, name, table[name]) for table, name, _ in places]
         try:
             for table, name, tensor in places:
+                vars(tensor).update(vars(table[name]))  # for code that looks at a weight's attributes or class
+                vars(tensor)[torch_private.PARAMETER_MARK] = isinstance(table[name], nn.Parameter)
                 table[name] = tensor
             yield
         finally:

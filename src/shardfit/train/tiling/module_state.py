@@ -4,12 +4,16 @@ import collections
 import contextlib
 import enum
 import functools
+import inspect
 import operator
+import pickle
+import random
 import sys
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -36,6 +40,8 @@ class ModuleState:
     def __init__(self, module: nn.Module) -> None:
         modules = list(module.modules())
         self.integers: list[int] = []  # the modules' own attributes of that type
+        self.generators: list[object] = []  # of random numbers, whose state it does not hold
+        self.has_iterator = False  # which could not be put back
         self._numbers = {id(inner): number for number, inner in enumerate(modules)}
         self._containers: list[tuple[Any, tuple[Any, ...]]] = []
         self._variables: list[tuple[Any, str, object]] = []  # a namespace, a class or a cell, a name, and its value
@@ -96,39 +102,90 @@ class ModuleState:
         if isinstance(value, functools.partial):
             return self._describe((value.func, *value.args, *value.keywords.items()), depth)
         self._numbers[id(value)] = len(self._numbers)
-        if isinstance(value, types.FunctionType | type):
-            return id(getattr(value, "__code__", value)), self._describe_code(value, depth)
+        if isinstance(value, types.FunctionType):
+            return id(value.__code__), self._describe_function(value, depth)
+        if isinstance(value, type):
+            return id(value), self._describe_class(value, depth)
+        if isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+            self.generators.append(value)
+            return type(value)
+        self.has_iterator |= isinstance(value, Iterator)
         if isinstance(attributes := getattr(value, "__dict__", None), dict) and attributes:
             return type(value), self._describe(attributes, min(depth, 2))
         return type(value), id(value)
 
     def _describe_tensor(self, tensor: Tensor, depth: int) -> Hashable:
-        is_plain = type(tensor) in (Tensor, nn.Parameter)
-        attributes = None if is_plain or not depth else self._describe(vars(tensor), depth - 1)
+        self._containers.append((vars(tensor), _items(vars(tensor))))
+        public = tuple(item for item in vars(tensor).items() if not item[0].startswith("_"))
+        attributes = tuple((name, self._describe(value, depth - 1)) for name, value in public) if depth else None
         return type(tensor), tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad, attributes
 
-    def _describe_code(self, code: types.FunctionType | type, depth: int) -> Hashable:
-        """The variables of a function, or the attributes of a class with its `forward`."""
-        if str(code.__module__).partition(".")[0] in _LIBRARIES:
-            return None
-        variables: list[tuple[Any, str]]
-        if isinstance(code, type):
-            names = [name for name, value in vars(code).items() if not callable(value) and not name.startswith("__")]
-            variables = [(code, name) for name in names]
-            forward = self._describe(getattr(code, "forward", None), depth)
-        else:
-            names = list(code.__code__.co_names)
-            imported = [vars(value) for value in map(code.__globals__.get, names) if _is_scripts_module(value)]
-            variables = [(space, name) for space in (code.__globals__, *imported) for name in names if name in space]
-            variables += [(cell, "cell_contents") for cell in code.__closure__ or ()]
-            forward = None
+    def _describe_class(self, kind: type, depth: int) -> Hashable:
+        """Its `forward`, and the methods and attributes that this names, directly or through others."""
+        classes = [base for base in kind.__mro__ if not _is_of_library(base.__module__)]
+        names, variables, functions = ["forward"], [], []
+        for name in names:  # which grows
+            for owner in (base for base in classes if name in vars(base)):
+                value = vars(owner)[name]
+                function = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
+                if isinstance(function, types.FunctionType):
+                    functions.append(function)
+                    names += [
+                        each
+                        for each in _names_in(getattr(inspect.unwrap(function), "__code__", function.__code__))
+                        if each not in names
+                    ]
+                else:
+                    variables.append((owner, name))
+        return tuple(self._describe(function, depth) for function in functions), self._note(variables, depth)
+
+    def _describe_function(self, function: types.FunctionType, depth: int) -> Hashable:
+        """The variables that it names, also those in a Python module that it names."""
+        variables: list[tuple[Any, str]] = [(cell, "cell_contents") for cell in function.__closure__ or ()]
+        if _is_of_library(function.__globals__.get("__name__")):
+            return self._describe(getattr(function, "__wrapped__", None), depth)
+        names = _names_in(function.__code__)
+        imported = [vars(value) for value in map(function.__globals__.get, names) if _is_scripts_module(value)]
+        variables += [(space, name) for space in (function.__globals__, *imported) for name in names if name in space]
+        return self._note(variables, depth)
+
+    def _note(self, variables: list[tuple[Any, str]], depth: int) -> Hashable:
         found = [(owner, name, _read(owner, name)) for owner, name in variables]
         self._variables += found
-        return forward, tuple(self._describe(value, depth - 1) for *_, value in found)
+        return tuple(self._describe(value, depth - 1) for *_, value in found)
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = [name for value in code.co_consts if isinstance(value, types.CodeType) for name in _names_in(value)]
+    return list(dict.fromkeys((*code.co_names, *inner)))
+
+
+def _is_of_library(module: object) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+def random_state(generator: Any) -> Callable[[], bool]:
+    """Returns a function that puts the generator back to where it is now, and says whether it had moved."""
+    get: Callable[[], Any]
+    put: Callable[[Any], object]
+    if isinstance(generator, np.random.Generator):
+        get, put = lambda: generator.bit_generator.state, functools.partial(setattr, generator.bit_generator, "state")
+    elif hasattr(generator, "getstate"):
+        get, put = generator.getstate, generator.setstate
+    else:
+        get, put = generator.get_state, generator.set_state
+    before = get()
+
+    def rewind() -> bool:
+        if has_moved := pickle.dumps(get()) != pickle.dumps(before):
+            put(before)
+        return has_moved
+
+    return rewind
 
 
 def _is_scripts_module(value: object) -> bool:
-    return isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] not in _LIBRARIES
+    return isinstance(value, types.ModuleType) and not _is_of_library(value.__name__)
 
 
 def _items(container: Any) -> tuple[Any, ...]:

@@ -1,11 +1,11 @@
 """Running a call a tile at a time. Only its arguments are saved, and the backward pass runs each tile again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardfit import torch_private
 from shardfit.distributed.repeats import alike
@@ -15,7 +15,7 @@ from shardfit.train.tiling.call import ModuleCall, Slot
 from shardfit.train.tiling.module_state import ModuleState
 from shardfit.train.tiling.rows import Rows
 
-_LARGEST_STATE = 2**16  # elements of a buffer. A larger one is a table, or a quantized weight
+_LARGEST_STATE = 2**16  # elements. A larger frozen tensor is a table or a matrix
 Tile = tuple[int, int]  # its first row, and how many it has
 
 
@@ -49,6 +49,7 @@ class Tiling:
 
 
 def run_in_tiles(call: ModuleCall, tiling: Tiling, tensors: list[Tensor]) -> Any:
+    """The result of the call, or None if it turns out to draw random numbers, and is to run whole."""
     needed = [_needed(tensor, n < call.inputs, tiling.has_gradient[n]) for n, tensor in enumerate(tensors)]
     # The outputs are filled only after the arguments have been saved. A checkpoint that recomputes a block stops at the
     # last tensor that is saved, so it never runs the block's last part.
@@ -56,20 +57,39 @@ def run_in_tiles(call: ModuleCall, tiling: Tiling, tensors: list[Tensor]) -> Any
         outputs = _Tiled.apply(call, tiling, *needed)
     else:
         outputs = [output.empty() for output in tiling.outputs]
-    leaves = _leaves(needed, tiling.has_gradient)
+    leaves, rewind = _leaves(needed, tiling.has_gradient), _torchs_random_state(tiling.outputs[0].device)
     # The module sees the modes and `requires_grad` of a whole call, and its graph keeps nothing.
     with call.using(leaves), torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing):
         for tile in alike(tiling.tiles):
             _fill(call, tiling, outputs, _cut(tiling, leaves, tile), tile)
+            if tile[0] == 0 and rewind():  # by a setting that `ModuleState` does not reach
+                return None
     return torch_private.map_only(Slot, lambda slot: outputs[slot.index], tiling.result)
+
+
+def _torchs_random_state(device: torch.device) -> Callable[[], bool]:
+    """Returns a function that puts it back to where it is now, and says whether it had moved."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    before = [generator.get_state() for generator in generators]
+
+    def rewind() -> bool:
+        with torch_private.without_dispatch_modes():
+            has_moved = not all(map(torch.equal, before, (generator.get_state() for generator in generators)))
+            for generator, state in zip(generators, before, strict=True) if has_moved else ():
+                generator.set_state(state)
+        return has_moved
+
+    return rewind
 
 
 def _needed(tensor: Tensor, is_argument: bool, has_gradient: bool) -> Tensor | None:
     """What to save. A weight that gets no gradient must stay out of the graph, where DDP looks for unused ones."""
     if has_gradient or is_argument:
         return tensor if has_gradient else tensor.detach()
-    # Other code may update a buffer before the backward pass, as it does the bias of a router.
-    is_state = type(tensor) is Tensor and tensor.numel() <= _LARGEST_STATE and not tensor.requires_grad
+    # Other code may update a buffer or a frozen weight before the backward pass, as it does the bias of a router.
+    is_state = type(tensor) in (Tensor, nn.Parameter) and tensor.numel() <= _LARGEST_STATE and not tensor.requires_grad
     return tensor.clone() if is_state else None
 
 

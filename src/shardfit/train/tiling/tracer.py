@@ -138,7 +138,7 @@ class Tracer(torch_private.DispatchMode):
             return self._run(op, args, kwargs or {})
 
     def _run(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        require(torch.Tag.nondeterministic_seeded not in op.tags, "draws random numbers")
+        require(torch.Tag.nondeterministic_seeded not in op.tags, "draws random numbers, as dropout does")
         require(torch.Tag.data_dependent_output not in op.tags, "reads a value")
         require(torch.Tag.inplace_view not in op.tags, "changes a shape in place")
         if op is aten.lift_fresh.default:
@@ -270,5 +270,5 @@ class _MethodGuard(TorchFunctionMode):
             require(not any(has_own_operators(kind) for kind in types if kind is not ShapeOnly), "uses a shard")
             if name == "__set__":  # bitsandbytes' layers cast their frozen bias, which a real call would do as well
                 is_cast = isinstance(args[1], Tensor) and self._tracer.is_cast(args[1], args[0])
-                require(is_cast and func.__self__.__name__ == "data" and not args[0].requires_grad, "changes a tensor")
+                require(is_cast and func.__self__ is Tensor.data and not args[0].requires_grad, "changes a tensor")
         return func(*args, **kwargs or {})
