@@ -52,7 +52,7 @@ def _run(layer: nn.Module, forward: Callable[..., Any], /, *args: object, **kwar
 
 def _register_parameter(layer: nn.Module, replaced: set[str], name: str, new: Any) -> None:
     """`layer.weight = new`. Merging an adapter quantizes a new weight, whose values then go to the shards."""
-    shard = torch_private.own_parameters(layer).get(name)
+    shard: Any = torch_private.own_parameters(layer).get(name)
     encoding = encoding_of(shard) if isinstance(shard, ShardedParameter) else None
     if new is shard and name in replaced and calling_line() == script_line():  # not a library's own doing
         raise ShardfitError(

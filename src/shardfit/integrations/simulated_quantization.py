@@ -49,7 +49,7 @@ class _Blank:
 
 
 def _imitate_kernels(simulation: SimulatedContext, bitsandbytes: Any) -> None:
-    kernels = {
+    kernels: dict[str, Any] = {
         "gemm_4bit": functools.partial(_multiply_4bit, _FUSED_ROWS if simulation.architecture else 0),
         "int8_vectorwise_quant": _quantize_rows,
         "int8_mixed_scaled_mm": _multiply_with_outliers,

@@ -70,20 +70,20 @@ class _Encoded:
             raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
         return encoding.codec.unflatten(parts_of(self), encoding.spec)[name]
 
-    def to(self: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def to(self: Any, *args: Any, **kwargs: Any) -> Any:
         """As the library's, which gives a quantized weight."""
         moved, encoding = torch.Tensor.to(self, *args, **kwargs), vars(self)[_ENCODING]
         if moved is self:
             return moved
         return encode(nn.Parameter(moved, False) if type(moved) is torch.Tensor else moved, encoding)
 
-    def cpu(self) -> torch.Tensor:
+    def cpu(self) -> Any:
         return self.to("cpu")
 
-    def cuda(self, device: object = None, non_blocking: bool = False) -> torch.Tensor:
+    def cuda(self, device: object = None, non_blocking: bool = False) -> Any:
         return self.to("cuda" if device is None else device, non_blocking=non_blocking)
 
-    def __deepcopy__(self: Any, memo: dict[int, Any]) -> torch.Tensor:
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
         """A lazy one stays so, and any other gives the library's own."""
         encoding: Encoding = vars(self)[_ENCODING]
         layer = memo.get(id(encoding.layer))
@@ -172,7 +172,7 @@ def why_whole(weight: torch.Tensor) -> str | None:
     return f"shardfit has no codec for {type(weight).__module__.partition('.')[0]}'s {type(weight).__name__}"
 
 
-def sharded_parts(weight: torch.Tensor) -> dict[str, torch.Tensor]:
+def sharded_parts(weight: torch.Tensor) -> dict[str, Any]:
     """Those besides its data that are sharded with a weight. Only an encoded one has any."""
     if (encoding := encoding_of(weight)) is None:
         return {}

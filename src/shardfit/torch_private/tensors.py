@@ -74,7 +74,7 @@ def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> d
 
 def forbid_data_pointer(tensor: torch.Tensor) -> None:
     """Have an extension that asks for the address of a tensor without memory fail, and not crash."""
-    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
 
 
 def run_custom_backward(node: Any, gradients: dict[int, torch.Tensor]) -> Any:

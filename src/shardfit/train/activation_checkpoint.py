@@ -22,7 +22,7 @@ def recomputed(
 
     If the block `may_write` to its hidden states, the checkpoint gets a copy of them.
     """
-    given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+    given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
     tensors = {key: value for key, value in given.items() if isinstance(value, torch.Tensor)}
     keys, positional = list(tensors), len(args)
     copied = [key for key, tensor in tensors.items() if may_write and tensor.is_floating_point()][:1]

@@ -6,11 +6,9 @@ an adapter's scale; and what the block changes itself: running statistics, recur
 
 import collections
 import contextlib
-import functools
 import operator
-import pickle
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -19,10 +17,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardfit import torch_private
+from shardfit.train.generator_state import GENERATOR_TYPES, GeneratorState
 
 _SMALL = 2**16  # elements. A larger tensor that is not saved with the model is a table or a mask, and stays as it is
 _TABLES = (dict, collections.OrderedDict, list, set)
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 class BlockState:
@@ -39,17 +37,17 @@ class BlockState:
             # FSDP puts the gathered weights in their place for the backward pass.
             is_sharded = any(isinstance(weight, DTensor) for weight in weights.values())
             self._tables += [(table, _copy(table)) for table in tables if not (is_sharded and table is weights)]
-            generators += [value for value in attributes.values() if isinstance(value, _GENERATORS)]
+            generators += [value for value in attributes.values() if isinstance(value, GENERATOR_TYPES)]
             others = (*module.buffers(recurse=False), *attributes.values())
             for tensor in (*torch_private.own_persistent_buffers(module), *filter(_may_be_state, others)):
                 if not tensor.requires_grad:
                     written[id(tensor)] = tensor
         self._tensors = [(tensor, tensor.clone()) for tensor in written.values()]
-        self._generators = [(get, put, get()) for get, put in map(_state_of, generators)]
+        self._generators = list(map(GeneratorState, generators))
 
     def after_first_run(self) -> None:
         """A generator that the block has not drawn from is left to other threads."""
-        self._generators = [(get, put, then) for get, put, then in self._generators if not _are_equal(get(), then)]
+        self._generators = [state for state in self._generators if state.has_moved()]
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
@@ -60,9 +58,9 @@ class BlockState:
             for tensor, value in self._tensors:
                 now.callback(setattr, tensor, "data", tensor.data)
                 tensor.data = value.clone()
-            for get, put, state in self._generators:
-                now.callback(put, get())
-                put(state)
+            for state in self._generators:
+                now.callback(GeneratorState(state.generator).restore)
+                state.restore()
             yield
 
 
@@ -89,16 +87,3 @@ def _fill(table: Any, contents: Any) -> None:
         if len(table) != len(contents) or not all(map(operator.is_, table, contents)):  # the order of hooks counts
             table.clear()
         table.update(contents)
-
-
-def _state_of(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
-    """How to get it and how to set it."""
-    if isinstance(generator, np.random.Generator):
-        return lambda: generator.bit_generator.state, functools.partial(setattr, generator.bit_generator, "state")
-    if hasattr(generator, "getstate"):
-        return generator.getstate, generator.setstate
-    return generator.get_state, generator.set_state
-
-
-def _are_equal(first: Any, second: Any) -> bool:
-    return first.equal(second) if isinstance(first, torch.Tensor) else pickle.dumps(first) == pickle.dumps(second)

@@ -70,7 +70,8 @@ class BlockCost(NamedTuple):
         return 2 * (self.largest + self.input)
 
     def times(self, factor: float) -> "BlockCost":
-        return BlockCost(*(int(size * factor) for size in self[:-1]), is_measured=False)
+        input, saved, lasting, largest = (int(size * factor) for size in self[:-1])
+        return BlockCost(input, saved, lasting, largest)
 
 
 @dataclass
@@ -182,7 +183,7 @@ def _matrices(module: nn.Module) -> list[tuple[int, ...]]:
     widths = [getattr(module, name, None) for name in ("in_features", "out_features")]
     shapes = [tuple(weight.shape) for weight in module.parameters(recurse=False) if weight.ndim > 1]
     if shapes and all(type(width) is int for width in widths):
-        return [tuple(sorted(widths))]  # type: ignore[type-var, arg-type]
+        return [tuple(sorted(widths))]  # type: ignore[arg-type]
     return [tuple(sorted(shape)[-2:]) for shape in shapes]
 
 

@@ -155,7 +155,8 @@ class _LazyProducts(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.linear and len(args) + ("weight" in kwargs) > 1:
-            input, weight, bias = [*args, *(kwargs.get(name) for name in ("input", "weight", "bias")[len(args) :])]
+            given: dict[str, Any] = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+            input, weight, bias = given["input"], given["weight"], given.get("bias")
         elif func in _MATRIX_PRODUCTS and len(args) == 2 and not kwargs:
             input, weight, bias = args[0], args[1], None
         else:
@@ -166,8 +167,8 @@ class _LazyProducts(TorchFunctionMode):
             return func(*args, **kwargs)
         if all(each is None or type(each) in (Tensor, nn.Parameter, LazyTensor) for each in (weight, bias)):
             self.count += 1
-            weight, bias = (each * 1 if isinstance(each, LazyTensor) else each for each in (weight, bias))  # read it
-            return project(input, weight if func is F.linear else weight.T, bias)
+            read: list[Any] = [each * 1 if isinstance(each, LazyTensor) else each for each in (weight, bias)]
+            return project(input, read[0] if func is F.linear else read[0].T, read[1])
         # A sharded weight gathers itself exactly as it would for whole logits, and then comes here again.
         for kind in (kind for kind in types if kind is not Tensor and torch_private.has_subclass_functions()):
             with self:

@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from shardfit import torch_private
+from shardfit.train.generator_state import GeneratorState, rewind
 from shardfit.train.piecewise_gradients import own_graph, sum_dtype
 from shardfit.train.tiling.call import ModuleCall, Slot
-from shardfit.train.tiling.module_state import ModuleState, is_constant, random_state
+from shardfit.train.tiling.module_state import ModuleState, is_constant
 from shardfit.train.tiling.rows import NotRowWiseError, Rows, Total, require
 from shardfit.train.tiling.tiles import Output, Tiling
 from shardfit.train.tiling.tracer import Formulas, Memory, ShapeOnly, TensorFacts, Tracer
@@ -202,12 +203,12 @@ def _graph_of(outputs: list[Tensor]) -> list[Any]:
 @contextlib.contextmanager
 def _without_randomness(generators: list[object]) -> Iterator[None]:
     """torch's is refused before it is drawn. Python's and NumPy's can only be put back."""
-    rewinds = [random_state(generator) for generator in (random, np.random, *generators)]
+    states = [GeneratorState(generator) for generator in (random, np.random, *generators)]
     try:
         yield
     finally:
-        moved = [rewind() for rewind in rewinds]
-    require(not any(moved), "draws random numbers")
+        has_moved = rewind(states)
+    require(not has_moved, "draws random numbers")
 
 
 def _are_alive(made: list[weakref.ref[Tensor]]) -> bool:

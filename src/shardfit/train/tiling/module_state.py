@@ -6,26 +6,23 @@ import enum
 import functools
 import inspect
 import operator
-import pickle
-import random
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from shardfit import torch_private
+from shardfit.train.generator_state import GENERATOR_TYPES
 
 _CONSTANTS = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size, enum.Enum)
 _CONTAINERS = (dict, list, set, collections.deque)
 _DEPTH = 4  # of references to follow from a module
 _MOST_ITEMS = 256  # of a container whose items are followed. A larger one holds data, not settings
-_OVERRIDES = frozenset(dir(nn.Module)) - {
-    "forward"
-}  # what FSDP and others put on an instance, and `forward` never uses
+# What FSDP and others put on an instance, and `forward` never uses.
+_OVERRIDES = frozenset(dir(nn.Module)) - {"forward"}
 _LIBRARIES = frozenset(("torch", "numpy", *sys.stdlib_module_names)) - {"__main__"}  # which hold no model's state
 _ABSENT = object()
 
@@ -45,7 +42,7 @@ class ModuleState:
         self._numbers = {id(inner): number for number, inner in enumerate(modules)}
         self._containers: list[tuple[Any, tuple[Any, ...]]] = []
         self._variables: list[tuple[Any, str, object]] = []  # a namespace, a class or a cell, a name, and its value
-        self.description: Hashable = tuple(map(self._describe_module, modules))
+        self.description = tuple(map(self._describe_module, modules))
 
     def has_changed(self) -> bool:
         return any(self._changes())
@@ -69,11 +66,11 @@ class ModuleState:
         variables = [(o, name, value) for o, name, value in self._variables if not _is_same(_read(o, name), value)]
         return containers, variables
 
-    def _describe_module(self, module: nn.Module) -> Hashable:
+    def _describe_module(self, module: nn.Module) -> object:
         attributes = vars(module)
         hooks = torch_private.hook_tables(attributes)
         self._containers += [(table, _items(table)) for table in (attributes, *hooks.values())]
-        found: list[Hashable] = [type(module), self._describe(type(module), _DEPTH)]
+        found: list[object] = [type(module), self._describe(type(module), _DEPTH)]
         for name, value in attributes.items():
             if type(value) is int:
                 self.integers.append(value)
@@ -82,7 +79,7 @@ class ModuleState:
                 found.append((name, self._describe(value, _DEPTH)))
         return tuple(found)
 
-    def _describe(self, value: Any, depth: int) -> Hashable:
+    def _describe(self, value: Any, depth: int) -> object:
         if isinstance(value, _CONSTANTS):
             return type(value), value
         if isinstance(value, Tensor):
@@ -106,7 +103,7 @@ class ModuleState:
             return id(value.__code__), self._describe_function(value, depth)
         if isinstance(value, type):
             return id(value), self._describe_class(value, depth)
-        if isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+        if isinstance(value, GENERATOR_TYPES):
             self.generators.append(value)
             return type(value)
         self.has_iterator |= isinstance(value, Iterator)
@@ -114,13 +111,13 @@ class ModuleState:
             return type(value), self._describe(attributes, min(depth, 2))
         return type(value), id(value)
 
-    def _describe_tensor(self, tensor: Tensor, depth: int) -> Hashable:
+    def _describe_tensor(self, tensor: Tensor, depth: int) -> object:
         self._containers.append((vars(tensor), _items(vars(tensor))))
         public = tuple(item for item in vars(tensor).items() if not item[0].startswith("_"))
         attributes = tuple((name, self._describe(value, depth - 1)) for name, value in public) if depth else None
         return type(tensor), tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad, attributes
 
-    def _describe_class(self, kind: type, depth: int) -> Hashable:
+    def _describe_class(self, kind: type, depth: int) -> object:
         """Its `forward`, and the methods and attributes that this names, directly or through others."""
         classes = [base for base in kind.__mro__ if not _is_of_library(base.__module__)]
         names, variables, functions = ["forward"], [], []
@@ -139,7 +136,7 @@ class ModuleState:
                     variables.append((owner, name))
         return tuple(self._describe(function, depth) for function in functions), self._note(variables, depth)
 
-    def _describe_function(self, function: types.FunctionType, depth: int) -> Hashable:
+    def _describe_function(self, function: types.FunctionType, depth: int) -> object:
         """The variables that it names, also those in a Python module that it names."""
         variables: list[tuple[Any, str]] = [(cell, "cell_contents") for cell in function.__closure__ or ()]
         if _is_of_library(function.__globals__.get("__name__")):
@@ -149,7 +146,7 @@ class ModuleState:
         variables += [(space, name) for space in (function.__globals__, *imported) for name in names if name in space]
         return self._note(variables, depth)
 
-    def _note(self, variables: list[tuple[Any, str]], depth: int) -> Hashable:
+    def _note(self, variables: list[tuple[Any, str]], depth: int) -> object:
         found = [(owner, name, _read(owner, name)) for owner, name in variables]
         self._variables += found
         return tuple(self._describe(value, depth - 1) for *_, value in found)
@@ -162,26 +159,6 @@ def _names_in(code: types.CodeType) -> list[str]:
 
 def _is_of_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
-
-
-def random_state(generator: Any) -> Callable[[], bool]:
-    """Returns a function that puts the generator back to where it is now, and says whether it had moved."""
-    get: Callable[[], Any]
-    put: Callable[[Any], object]
-    if isinstance(generator, np.random.Generator):
-        get, put = lambda: generator.bit_generator.state, functools.partial(setattr, generator.bit_generator, "state")
-    elif hasattr(generator, "getstate"):
-        get, put = generator.getstate, generator.setstate
-    else:
-        get, put = generator.get_state, generator.set_state
-    before = get()
-
-    def rewind() -> bool:
-        if has_moved := pickle.dumps(get()) != pickle.dumps(before):
-            put(before)
-        return has_moved
-
-    return rewind
 
 
 def _is_scripts_module(value: object) -> bool:

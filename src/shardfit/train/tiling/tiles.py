@@ -1,6 +1,6 @@
 """Running a call a tile at a time. Only its arguments are saved, and the backward pass runs each tile again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from shardfit import torch_private
 from shardfit.distributed.repeats import alike
 from shardfit.spec.errors import ShardfitError
+from shardfit.train.generator_state import GeneratorState, rewind
 from shardfit.train.piecewise_gradients import gradients_of, own_graph, sum_dtype
 from shardfit.train.tiling.call import ModuleCall, Slot
 from shardfit.train.tiling.module_state import ModuleState
@@ -31,7 +32,7 @@ class Output:
 
     def by_row(self, tensor: Tensor) -> Tensor:
         """With a dimension for the rows alone, after `rows.dim`. The module may have merged them with a batch."""
-        return tensor.unflatten(self.rows.dim, (-1, self.rows.count, self.rows.inner))
+        return torch.unflatten(tensor, self.rows.dim, (-1, self.rows.count, self.rows.inner))
 
     def tile_of(self, tensor: Tensor, tile: Tile) -> Tensor:
         return self.by_row(tensor).narrow(self.rows.dim + 1, *tile)
@@ -57,31 +58,19 @@ def run_in_tiles(call: ModuleCall, tiling: Tiling, tensors: list[Tensor]) -> Any
         outputs = _Tiled.apply(call, tiling, *needed)
     else:
         outputs = [output.empty() for output in tiling.outputs]
-    leaves, rewind = _leaves(needed, tiling.has_gradient), _torchs_random_state(tiling.outputs[0].device)
+    leaves, generators = _leaves(needed, tiling.has_gradient), _torchs_random_state(tiling.outputs[0].device)
     # The module sees the modes and `requires_grad` of a whole call, and its graph keeps nothing.
     with call.using(leaves), torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing):
         for tile in alike(tiling.tiles):
             _fill(call, tiling, outputs, _cut(tiling, leaves, tile), tile)
-            if tile[0] == 0 and rewind():  # by a setting that `ModuleState` does not reach
+            if tile[0] == 0 and rewind(generators):  # by a setting that `ModuleState` does not reach
                 return None
     return torch_private.map_only(Slot, lambda slot: outputs[slot.index], tiling.result)
 
 
-def _torchs_random_state(device: torch.device) -> Callable[[], bool]:
-    """Returns a function that puts it back to where it is now, and says whether it had moved."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index])
-    before = [generator.get_state() for generator in generators]
-
-    def rewind() -> bool:
-        with torch_private.without_dispatch_modes():
-            has_moved = not all(map(torch.equal, before, (generator.get_state() for generator in generators)))
-            for generator, state in zip(generators, before, strict=True) if has_moved else ():
-                generator.set_state(state)
-        return has_moved
-
-    return rewind
+def _torchs_random_state(device: torch.device) -> list[GeneratorState]:
+    on_device = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [GeneratorState(generator) for generator in (torch.default_generator, *on_device)]
 
 
 def _needed(tensor: Tensor, is_argument: bool, has_gradient: bool) -> Tensor | None:

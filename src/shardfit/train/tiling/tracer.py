@@ -36,7 +36,7 @@ class ShapeOnly(Tensor):
     __torch_function__ = torch_private.NO_TORCH_FUNCTION
 
     @classmethod
-    def __torch_dispatch__(cls, op: Operator, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, *call: Any, **named: Any) -> Any:
         raise ShardfitError(
             f"{script_line()} uses a tensor that a module kept while shardfit tried whether it can be tiled, and that "
             "has no values. Keep it in an attribute of the module, or use --tile none."
