@@ -129,8 +129,8 @@ TRL_LOADING = Patch(
 TRL_KERNEL = Patch(
     "TRL's kernel for log-probabilities",
     Releases("trl", "1.0", "1.20"),
-    "it reads the memory of whole logits, and TRL's own torch code for the same values can be chunked",
-    ("trl.trainer.utils._supports_trl_loss_kernel",),
+    "it reads the memory of whole logits, and torch's operators give the same values by chunks",
+    ("trl.trainer.utils._fused_logprob_entropy",),
 )
 TRL_OFFLOAD = Patch(
     "TRL's activation offload",

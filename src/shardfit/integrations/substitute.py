@@ -79,4 +79,4 @@ def _trainer(module: ModuleType) -> None:
 def _trl_utils(module: ModuleType) -> None:
     from shardfit.integrations.transformers import trl_kernel
 
-    context().get(AppliedPatches).apply(patches.TRL_KERNEL, trl_kernel.patch_kernel_choice, module)
+    context().get(AppliedPatches).apply(patches.TRL_KERNEL, trl_kernel.patch_kernel, module)
