@@ -21,6 +21,7 @@ from shardfit.patching.patcher import Patcher
 from shardfit.train.chunked_logits.operations import project
 
 BATCH, LENGTH, WIDTH, WORDS = 3, 23, 8, 101
+CHECKPOINT = functools.partial(checkpoint, use_reentrant=False)
 
 
 class Given:
@@ -98,6 +99,7 @@ def smoothed_by_scatter(x, g):
     x = x.view(-1, WORDS)
     targets = torch.zeros_like(x).fill_(0.001).scatter_(1, g.words.view(-1, 1), 0.9)
     targets[:, 0] = 0
+    targets.index_fill_(0, (g.words.flatten() < 9).nonzero().squeeze(), 0.0)
     return F.kl_div(x.log_softmax(-1), targets.masked_fill_(~g.mask.view(-1, 1), 0), reduction="sum")
 
 
@@ -189,6 +191,19 @@ CHUNKED = {
     "masked_select": lambda x, g: x.masked_select(g.mask[..., None].expand_as(x)).view(-1, WORDS).logsumexp(-1),
     "flat": lambda x, g: (x[g.mask[..., None].expand(x.shape)].mean(), x[:, 1:].reshape(-1).view(-1, WORDS).amax(1)),
     "a wider vocabulary": lambda x, g: F.pad(x, (0, 3)).logsumexp(-1),
+    "joined words": lambda x, g: torch.cat([g.hidden, x[..., :60], g.teacher()], -1).logsumexp(-1),
+    "dot products": lambda x, g: (
+        torch.einsum("btv,btv->bt", g.dense, x.log_softmax(-1)),
+        torch.einsum("...v, ...v -> ...", [x, g.teacher()]),
+        torch.linalg.vecdot(x, g.teacher()) / torch.linalg.norm(x, dim=-1),
+    ),
+    "the larger of two": lambda x, g: (torch.max(g.dense, x) + x.min(other=g.teacher())).sum(-1),
+    "older spellings": lambda x, g: (
+        F.nll_loss(F.log_softmax(x.view(-1, WORDS)), g.labels.view(-1), reduce=False),
+        F.kl_div(x, g.teacher().exp(), size_average=False),
+        flat_loss(x, g, reduce=True),
+    ),
+    "a filled transpose": lambda x, g: x.transpose(0, 1).masked_fill(g.mask.T[..., None], 0).view(-1, WORDS).sum(1),
     "an ensemble": lambda x, g: torch.stack([x, g.teacher(), x * x]).mean(0).logsumexp(-1),
     "joined": lambda x, g: (torch.cat([x, g.teacher()[:, 3:]], 1).logsumexp(-1), torch.stack([x, -x], 1).amax(-1)),
     "a distribution": lambda x, g: ((d := torch.distributions.Categorical(logits=x)).entropy(), d.log_prob(g.words)),
@@ -304,8 +319,21 @@ class Largest(TorchDispatchMode):
         return result
 
 
+class Zeros(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.like_the_weight = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if op is torch.ops.aten.new_zeros.default and result.shape == (WORDS, WIDTH):
+            self.like_the_weight.append(weakref.ref(result.untyped_storage()))
+        return result
+
+
 @pytest.mark.parametrize("name", CHUNKED)
-@pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
+@pytest.mark.filterwarnings("error:.*degrees of freedom")
+@pytest.mark.filterwarnings("ignore:reduction. 'mean' divides", "ignore:size_average", "ignore:Implicit dimension")
 def test_a_use_by_rows_needs_one_chunk_at_a_time(name, capsys):
     with Largest() as largest:
         actual = outcome(CHUNKED[name], project)
@@ -339,10 +367,22 @@ def test_the_losses_of_libraries_are_chunked(use, capsys):
     assert "whole logits" not in capsys.readouterr().err
 
 
-def test_trls_kernel_is_not_chosen_for_lazy_logits_in_float32():
-    trl_kernel.patch_kernel_choice(Patcher(), utils := SimpleNamespace(_supports_trl_loss_kernel=lambda _: True))
-    kinds = (project, torch.float32), (project, torch.bfloat16), (F.linear, torch.float32)
-    assert [utils._supports_trl_loss_kernel(Given(*kind).logits()) for kind in kinds] == [False, True, True]
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_lazy_logits_give_what_trls_kernel_would(dtype, capsys):
+    def kernel(logits, index, temperature=1.0, row_mask=None):
+        """It computes in float32, and reads nothing of a masked row."""
+        words = torch.distributions.Categorical(logits=Reverse.apply(logits, True).float() / temperature)
+        return [Reverse.apply(each * row_mask, True) for each in (words.log_prob(index * row_mask), words.entropy())]
+
+    def use(x, g):
+        return tuple(utils._fused_logprob_entropy(x, g.labels, temperature=0.7, row_mask=g.mask.long()))
+
+    trl_kernel.patch_kernel(Patcher(), utils := SimpleNamespace(_fused_logprob_entropy=kernel))
+    (results, gradients), (expected, theirs) = (outcome(use, each, dtype) for each in (project, F.linear))
+    assert_same(results, expected, 1e-4)
+    for own, other in zip(gradients[:3], theirs, strict=False):
+        assert (own - other).norm() < 10 * torch.finfo(dtype).eps * other.norm()
+    assert not capsys.readouterr().err
 
 
 def test_many_uses_add_to_one_float32_gradient():
@@ -357,6 +397,22 @@ def test_many_uses_add_to_one_float32_gradient():
     exact = Given(F.linear, torch.bfloat16)
     sum(use(F.linear(exact.hidden.tanh().double(), exact.weight.double(), exact.bias.double()), exact)).backward()
     assert error(project) < 1.2 * error(F.linear)
+
+
+@pytest.mark.parametrize(("call", "expected"), [(operator.call, 1), (CHECKPOINT, 0)])
+def test_a_loop_of_losses_holds_one_gradient_of_the_weight_and_checkpoints_hold_none(call, expected):
+    def use(x, g):
+        def loss(token):
+            return F.cross_entropy((g.logits() if call is CHECKPOINT else x)[:, token], g.words[:, token])
+
+        with Zeros() as zeros:
+            losses = [call(loss, token) for token in range(5)]
+        held.append(sum(storage() is not None for storage in zeros.like_the_weight))
+        return losses
+
+    held = []
+    assert_same(outcome(use, project), outcome(use, F.linear))
+    assert held == [expected, 0]
 
 
 def test_a_gradient_that_was_not_asked_for_is_not_kept():

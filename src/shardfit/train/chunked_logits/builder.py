@@ -79,11 +79,11 @@ class Builder:
         }
         return Call(func, args, kwargs, self.logits.matrix.device.type)
 
-    def probe(self, node: Expression) -> Any:
-        """The result for no rows, which has the type, the device and the width of the real one."""
+    def probe(self, node: Expression, count: int = 0) -> Any:
+        """The result for so many rows, which has the type, the device and the width of the real one."""
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda _: torch.empty(0)):
-            no_rows = torch.arange(0, device=self.logits.matrix.device)
-            result = Evaluation(tensors_of(self.operands)).value_of(node, no_rows)
+            rows = torch.arange(min(count, self._length), device=self.logits.matrix.device)
+            result = Evaluation(tensors_of(self.operands)).value_of(node, rows)
         if any(getattr(part, "requires_grad", False) for part in (result if isinstance(result, tuple) else [result])):
             for source in self._sources:
                 source.memory.was_bypassed = True
@@ -113,9 +113,9 @@ class Builder:
         return Evaluate.apply(matrix, list(values), *values.values()) if has_grad else matrix.compute(values)
 
     def total(self, node: Expression, has_grad: bool, is_fused: bool = False) -> Tensor:
-        """In float32 at least. float16's gradients need the loss scale first, or they would underflow."""
+        """In float32 at least."""
         values = tensors_of(self.operands)
-        if has_grad and all(value.dtype != torch.float16 for value in values.values()):
+        if has_grad and Sum.suits(values):
             total: Tensor = Sum.apply(self.matrix(node, is_fused), list(values), *values.values())
             return total
         (rows,) = self.evaluate(node, has_grad, is_fused)

@@ -30,7 +30,7 @@ _ARITHMETIC = names(
 )
 ELEMENTWISE = _ARITHMETIC | names(
     "pow square sqrt rsqrt reciprocal abs sign exp exp2 expm1 log log2 log10 log1p tanh sigmoid log_sigmoid logit erf "
-    "relu leaky_relu elu gelu silu softplus hardtanh nan_to_num maximum minimum logaddexp xlogy special_xlogy "
+    "relu leaky_relu elu gelu silu softplus softsign hardtanh nan_to_num maximum minimum logaddexp xlogy special_xlogy "
     "special_entr lerp addcmul addcdiv floor ceil round isnan isinf isneginf isposinf isfinite isclose eq ne lt le gt "
     "ge logical_not logical_and logical_or logical_xor bitwise_not bitwise_and bitwise_or __rtruediv__ __rdiv__ "
     "__pow__ __rpow__ __abs__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __invert__ __and__ __rand__ __or__ __ror__ "
@@ -49,9 +49,13 @@ def elementwise(name: str, func: Function, args: Sequence[object], kwargs: dict[
     node = builder.call(func, args, kwargs)
     node.is_scratch, node.is_pointwise = name in _ARITHMETIC, all(source.is_pointwise for source in node.sources)
     probe = builder.probe(node)
-    if not isinstance(probe, Tensor) or (like := _like(tensors, logits, probe.dtype)) is None:
+    if not isinstance(probe, Tensor):
         return NotImplemented
-    return builder.lazy(node, like, logits.axis, probe.requires_grad)
+    is_contiguous = name == "masked_fill"  # whatever its arguments are
+    like = (
+        logits.like.new_empty(logits.shape, dtype=probe.dtype) if is_contiguous else _like(tensors, logits, probe.dtype)
+    )
+    return NotImplemented if like is None else builder.lazy(node, like, logits.axis, probe.requires_grad)
 
 
 def _like(operands: list[Tensor], logits: LazyLogits, dtype: torch.dtype) -> Tensor | None:

@@ -6,6 +6,7 @@ does any operator's.
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -59,11 +60,16 @@ class Dependency(Leaf):
     """An empty tensor that is never read. Through it, a backward pass visits a lazy tensor's node, and its hooks."""
 
 
+class EarlyGradients(dict[Leaf, Tensor]):
+    """Those that a loss has taken in its forward pass, and holds until its backward pass."""
+
+
 class GradientSum:
     """One sum for all uses of a head's input or weight in a backward pass, where autograd would take one from each."""
 
     def __init__(self, device: torch.device) -> None:
         self._queue, self._by_pass = _queue_of(device), dict[int, Tensor]()
+        self.early: weakref.ref[EarlyGradients] | None = None
 
     def accepts(self, device: torch.device) -> bool:
         """Only autograd orders the work of different streams."""

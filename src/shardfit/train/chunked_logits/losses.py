@@ -22,9 +22,9 @@ LOSSES = _CLASS_LOSSES | _CROSS_ENTROPIES | names("kl_div mse_loss l1_loss smoot
 
 
 def loss(name: str, func: Function, input: Tensor, target: Tensor, **options: Any) -> Any:
-    reduction = options.pop("reduction")
-    if options.get("size_average") is not None or options.get("reduce") is not None:
-        return NotImplemented
+    reduction, averages, reduces = (options.pop(key, None) for key in ("reduction", "size_average", "reduce"))
+    if averages is not None or reduces is not None:  # the older way to say it
+        reduction = "none" if reduces not in (None, True) else "mean" if averages in (None, True) else "sum"
     if reduction not in ("none", "sum", "mean") and (name, reduction) != ("kl_div", "batchmean"):
         return NotImplemented
     if name in _CLASS_LOSSES:

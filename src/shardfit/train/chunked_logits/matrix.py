@@ -1,6 +1,7 @@
 """Evaluating an expression a chunk of rows at a time, and the autograd functions that do so."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardfit import torch_private
 from shardfit.distributed.repeats import alike
 from shardfit.train.chunked_logits.expression import (
+    EarlyGradients,
     Evaluation,
     Expression,
     GradientSum,
@@ -69,6 +72,10 @@ def _shared_sum(leaf: Leaf, device: torch.device) -> GradientSum | None:
     return leaf.gradient_sum if leaf.gradient_sum and leaf.gradient_sum.accepts(device) else None
 
 
+def _gradient_sums(values: Values) -> list[GradientSum]:
+    return [leaf.gradient_sum for leaf, value in values.items() if leaf.gradient_sum and value.requires_grad]
+
+
 def _hand_over(sums: dict[Leaf, Tensor], values: Values) -> list[Tensor | None]:
     for leaf in list(sums):
         if shared := _shared_sum(leaf, values[leaf].device):
@@ -118,8 +125,21 @@ class Sum(torch.autograd.Function):
     """The sum of a number for each row. It takes the gradients as it goes, so that no chunk is computed twice."""
 
     @staticmethod
+    def suits(values: Values) -> bool:
+        """Its gradients are as large as the head's weight and input, however few its rows.
+
+        So a loop of losses holds them for the first alone, and a checkpoint, which is to hold nothing, for none.
+        float16's gradients need the loss scale first, or they would underflow.
+        """
+        if torch_private.in_checkpoint() or any(value.dtype == torch.float16 for value in values.values()):
+            return False
+        return all(shared.early is None or shared.early() is None for shared in _gradient_sums(values))
+
+    @staticmethod
     def forward(ctx: Any, matrix: Matrix, leaves: list[Leaf], *values: Tensor) -> Tensor:
-        ctx.matrix, ctx.leaves, ctx.sums, parts = matrix, leaves, {}, []
+        ctx.matrix, ctx.leaves, ctx.sums, parts = matrix, leaves, EarlyGradients(), []
+        for shared in _gradient_sums(dict(zip(leaves, values, strict=True))):
+            shared.early = weakref.ref(ctx.sums)
         ctx.save_for_backward(*values)
         ctx.set_materialize_grads(False)
         with _own_graph(matrix.device):

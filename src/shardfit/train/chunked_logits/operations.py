@@ -102,10 +102,13 @@ def _by_chunks(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> 
         return func(args[0].view(-1, args[0].width)) if is_flat and name in ("sum", "mean") else NotImplemented
     if name in losses.LOSSES and func is getattr(F, name):
         return losses.loss(name, func, *args, **kwargs)
-    if name in elementwise.ELEMENTWISE:
+    if name in elementwise.ELEMENTWISE or (name in ("max", "min") and len(tensors_among(args, kwargs)) == 2):
         return elementwise.elementwise(name, func, args, kwargs)
     if name in ("stack", "cat", "concat") and args and kwargs.keys() <= {"dim"}:
-        return views.joined(name, *args, **kwargs)
+        result = NotImplemented if name == "stack" else reductions.side_by_side(*args, **kwargs)
+        return views.joined(name, *args, **kwargs) if result is NotImplemented else result
+    if name == "einsum" and not kwargs:
+        return reductions.einsum(*args)
     return NotImplemented if logits is None else _method(name, func, logits, args[1:], kwargs)
 
 

@@ -3,6 +3,7 @@
 A result that is about as wide as the vocabulary is lazy again. Any other is computed at once.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -30,25 +31,27 @@ _LOG_SOFTMAXES = names("log_softmax special_log_softmax")
 _SOFTMAXES = _LOG_SOFTMAXES | names("softmax special_softmax softmin")
 _SUMS = names("sum mean nansum")
 _IN_STEPS = names("any all amax amin logsumexp")  # over several dimensions, they can be taken over one at a time
+_SPREADS = names("std var std_mean var_mean")  # which warn if they get no rows
 _BY_COLUMN_NUMBERS = names("index_select index_fill")
 _ONE_INDEX_PER_ENTRY = names("gather scatter scatter_add")  # which do not broadcast it
 # Where `dim` stands among the arguments.
 ALONG_A_DIMENSION = {
-    **dict.fromkeys(_SOFTMAXES | _SUMS | _IN_STEPS | _BY_COLUMN_NUMBERS | _ONE_INDEX_PER_ENTRY, 1),
-    **dict.fromkeys(names("special_logsumexp max min argmax argmin prod std var std_mean var_mean count_nonzero"), 1),
-    **dict.fromkeys(names("median sort argsort cumsum logcumsumexp"), 1),
+    **dict.fromkeys(_SOFTMAXES | _SUMS | _IN_STEPS | _SPREADS | _BY_COLUMN_NUMBERS | _ONE_INDEX_PER_ENTRY, 1),
+    **dict.fromkeys(names("special_logsumexp max min argmax argmin prod count_nonzero"), 1),
+    **dict.fromkeys(names("median nanmean sort argsort cumsum cumprod logcumsumexp"), 1),
     **dict.fromkeys(names("topk kthvalue take_along_dim norm linalg_vector_norm normalize cosine_similarity"), 2),
+    **dict.fromkeys(names("linalg_norm linalg_vecdot"), 2),
     **views.REARRANGEMENTS,
 }
-_DEFAULT_DIM = {"topk": -1, "kthvalue": -1, "sort": -1, "argsort": -1, "cosine_similarity": 1}
+_DEFAULT_DIM = {"topk": -1, "kthvalue": -1, "sort": -1, "argsort": -1, "linalg_vecdot": -1, "cosine_similarity": 1}
 
 
 def along_a_dimension(name: str, func: Function, args: list[Any], kwargs: dict[str, Any]) -> Any:
     logits, place = args[0], ALONG_A_DIMENSION[name]
     key = "axis" if "axis" in kwargs else "dims" if name in ("flip", "roll") else "dim"
     dim = args[place] if len(args) > place else kwargs.get(key, _DEFAULT_DIM.get(name))
-    if name in ("max", "min") and isinstance(dim, Tensor):
-        return elementwise(name, func, args, kwargs)
+    if dim is None and name in _SOFTMAXES and logits.like.ndim == 2:  # as `F.softmax` takes it
+        dim = 1
     if dim is None and len(args) == 1 and kwargs.keys() <= {"dtype"} and name in _SUMS:
         return _sum_of_all(name, func, logits, kwargs)
     if dim is None:
@@ -89,7 +92,7 @@ def row_function(name: str, func: Function, args: Sequence[Any], kwargs: dict[st
     elif not all(_is_for_each_row(name, logits, tensor) for tensor in others):
         return NotImplemented
     node = builder.call(func, args, kwargs)
-    probe = builder.probe(node)
+    probe = builder.probe(node, count=int(name in _SPREADS))
     outputs = [probe] if isinstance(probe, Tensor) else list(probe)
     has_grad = outputs[0].requires_grad
     if name in _SOFTMAXES:
@@ -110,6 +113,31 @@ def row_function(name: str, func: Function, args: Sequence[Any], kwargs: dict[st
     else:
         return NotImplemented
     return results[0] if isinstance(probe, Tensor) else type(probe)(results)
+
+
+def einsum(equation: object, *operands: Any) -> Any:
+    """The dot product of each token's rows, as in `btv,btv->bt`."""
+    given, _, result = str(equation).replace(" ", "").partition("->")
+    first, second, *more = *given.split(","), None
+    is_by_rows = first == second and first[-1:].isalpha() and first[:-1] == result != "" and first[-1] not in result
+    if not is_by_rows or len(more) != 1 or len(tensors := tensors_among(operands)) != 2:
+        return NotImplemented
+    logits, other = sorted(tensors, key=lambda tensor: not isinstance(tensor, LazyLogits))
+    if not isinstance(logits, LazyLogits) or not logits.is_by_rows or logits.shape != other.shape:
+        return NotImplemented
+    if "..." not in first and len(first) != logits.like.ndim:
+        return NotImplemented
+    return row_function("einsum", functools.partial(torch.einsum, "nv,nv->n"), [logits, other], {})
+
+
+def side_by_side(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    """`cat` along the vocabulary, as where a student's is padded to its teacher's."""
+    logits = max((each for each in tensors if isinstance(each, LazyLogits)), key=lambda each: each.width)
+    if not logits.is_by_rows or dim not in (-1, logits.axis):
+        return NotImplemented
+    if any(tensor.shape[:-1] != logits.leading_shape or not tensor.ndim for tensor in tensors):
+        return NotImplemented
+    return row_function("cat", lambda _, *parts: torch.cat(parts, -1), [logits, *tensors], {})
 
 
 def _is_for_each_row(name: str, logits: LazyLogits, tensor: Tensor) -> bool:
@@ -150,6 +178,10 @@ def _over_tokens(
             first_column = [index[..., :1] if value is index else value for value in args[1:]]
             named = {each: index[..., :1] if value is index else value for each, value in kwargs.items()}
             return views.rearranged(func, logits, first_column, named)
+    if name == "index_fill" and len(args) == 4 and len(others) == 1 and logits.like.is_contiguous():
+        shape = [size if axis in dims else 1 for axis, size in enumerate(logits.like.shape)]
+        is_filled = torch.zeros(shape, dtype=torch.bool, device=logits.device).index_fill_(dims[0], args[2], True)
+        return logits.masked_fill(is_filled, args[3])
     keeps_dim = any(each is True for each in args[place + 1 :]) or kwargs.get("keepdim")
     if name in _SUMS | _IN_STEPS and logits.stacked and dims == [logits.stacked[0]] and not keeps_dim:
         logits.memory.was_bypassed |= tracks_gradient(logits)
