@@ -140,6 +140,16 @@ def with_a_hook():
     return model
 
 
+def with_dora():
+    settings = peft.LoraConfig(r=2, target_modules=["lm_head"], use_dora=True, init_lora_weights=False)
+    return peft.get_peft_model(build(), settings)
+
+
+def with_trainable_tokens():
+    settings = peft.LoraConfig(r=2, target_modules=["q_proj"], trainable_token_indices=[3, 4])
+    return peft.get_peft_model(build(tie_word_embeddings=True), settings)
+
+
 def bert():
     return AutoModelForMaskedLM.from_config(tiny_config("bert"))
 
@@ -155,13 +165,15 @@ HEADS = {
     "tied by linear": TiedByLinear,
     "tied by a product": TiedByProduct,
     "with a hook": with_a_hook,
+    "with DoRA": with_dora,
+    "with trainable tokens": with_trainable_tokens,
     "bert": bert,
     "whisper": whisper,
 }
 
 
 @pytest.mark.parametrize("name", HEADS)
-def test_a_head_of_any_kind_is_chunked(name):
+def test_a_head_of_any_kind_is_chunked(name, capsys):
     def run(is_chunked):
         torch.manual_seed(0)
         model, tokens = HEADS[name](), torch.randint(2, VOCABULARY, (3, 24))
@@ -172,6 +184,7 @@ def test_a_head_of_any_kind_is_chunked(name):
         return loss, [weight.grad for weight in model.parameters()]
 
     torch.testing.assert_close(run(True), run(False), atol=2e-5, rtol=1e-4)
+    assert "not chunked" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ class LogProbability(Expression):
         with autocast_as(logits.device.type, None):
             if _needs_whole_graph(chunk):
                 return logits.log_softmax(-1).gather(-1, index)
-            result: Tensor = _LogProbability.apply(logits, index, self.source.is_scratch)
+            result: Tensor = _FusedLogProbability.apply(logits, index, self.source.is_scratch)
         return result
 
 
@@ -37,7 +37,7 @@ class LogSumExp(Expression):
         logits: Tensor = chunk.value_of(self.source, rows)
         if _needs_whole_graph(chunk):
             return logits.logsumexp(-1, keepdim=True)
-        result: Tensor = _LogSumExp.apply(logits, self.source.is_scratch)
+        result: Tensor = _FusedLogSumExp.apply(logits, self.source.is_scratch)
         return result
 
 
@@ -67,7 +67,7 @@ def _buffer_for(logits: Tensor, is_scratch: bool) -> Tensor:
     return logits.detach() if is_scratch and logits.is_contiguous() else logits.new_empty(logits.shape)
 
 
-class _LogProbability(torch.autograd.Function):
+class _FusedLogProbability(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, index: Tensor, is_scratch: bool) -> Tensor:
         all_columns = torch.log_softmax(logits.detach(), -1, out=_buffer_for(logits, is_scratch))
@@ -82,7 +82,7 @@ class _LogProbability(torch.autograd.Function):
         return all_columns.exp_().scatter_(-1, index, picked.expm1()).mul_(-gradient), None, None
 
 
-class _LogSumExp(torch.autograd.Function):
+class _FusedLogSumExp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, is_scratch: bool) -> Tensor:
         largest = logits.amax(-1, keepdim=True).nan_to_num(0, 0, 0)

@@ -130,7 +130,12 @@ def _stays_in_graph() -> bool:
 def _outside_graph(gate: _Gate, input: object, call: Function, args: Any, kwargs: dict[str, Any]) -> object:
     if not gate.chunks(input):
         return call(*args, **kwargs)
-    with _LazyProducts(lambda _, shape: shape[0] == gate.out_features) as products:
+
+    def accepts(rows: Tensor, shape: tuple[int, ...]) -> bool:
+        """Not a product that makes a weight, as DoRA's with an identity matrix does."""
+        return shape[0] == gate.out_features and rows.shape[:-1] != (gate.in_features,)
+
+    with _LazyProducts(accepts) as products:
         output = call(*args, **kwargs)
     if not products.count and not any(isinstance(leaf, LazyLogits) for leaf in torch_private.leaves(output)):
         note_once(f"the logits of {type(gate.module()).__name__} are not chunked: it runs a kernel of its own")
@@ -154,7 +159,7 @@ class _LazyProducts(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.linear and len(args) + ("weight" in kwargs) > 1:
+        if func is F.linear and len(args) + len(kwargs.keys() & {"input", "weight"}) > 1:
             given: dict[str, Any] = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
             input, weight, bias = given["input"], given["weight"], given.get("bias")
         elif func in _MATRIX_PRODUCTS and len(args) == 2 and not kwargs:

@@ -87,7 +87,7 @@ def saved_values(ctx: Any) -> Values:
     return dict(zip(ctx.leaves, ctx.saved_tensors, strict=True))
 
 
-class Collect(torch.autograd.Function):
+class SummedLeaf(torch.autograd.Function):
     """The tensor of a leaf. Its backward pass runs after those of all its uses, and passes on their `GradientSum`."""
 
     @staticmethod

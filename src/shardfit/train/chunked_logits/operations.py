@@ -21,7 +21,7 @@ from shardfit.train.chunked_logits import elementwise, losses, reductions, views
 from shardfit.train.chunked_logits.builder import kept, tensors_among
 from shardfit.train.chunked_logits.expression import Call, PerRow, Projection
 from shardfit.train.chunked_logits.lazy_logits import NO_AXIS, LazyLogits, Operands
-from shardfit.train.chunked_logits.matrix import Collect, Matrix
+from shardfit.train.chunked_logits.matrix import Matrix, SummedLeaf
 
 _DEEPEST = 100  # expression. A loop that goes on extending one would reach Python's limit on recursion
 
@@ -192,7 +192,7 @@ def project(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     for leaf, tensor in ((node.input, input.reshape(-1, width)), (node.weight, weight), (node.bias, bias)):
         if leaf and tensor is not None:
             tensor = tensor.to(dtype, copy=not (is_saved and leaf is node.input))
-            operands[leaf] = kept(Collect.apply(leaf, tensor) if tensor.requires_grad else tensor)
+            operands[leaf] = kept(SummedLeaf.apply(leaf, tensor) if tensor.requires_grad else tensor)
     context().get(_LatestHead).weight = weakref.ref(operands[node.weight][0])
     matrix = Matrix(node, input.numel() // width, (vocabulary, width), device)
     like = torch.empty((*input.shape[:-1], vocabulary), dtype=dtype, device="meta")
