@@ -8,8 +8,9 @@ its library's class, and makes attributes such as `quant_state` from the parts w
 import copy
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, SupportsIndex
 
 import torch
@@ -65,10 +66,30 @@ class _Encoded:
 
     __slots__ = ()
 
+    def __new__(cls, *args: Any, encoding: Encoding | None = None, **kwargs: Any) -> Any:
+        """`type(weight)(values, **vars(weight))`, by which Accelerate moves a weight, gives the library's own."""
+        if encoding is None:
+            return super().__new__(cls, *args, **kwargs)
+        parts = {name: _plain(part) for name, part in {DATA: args[0], **encoding.parts}.items()}
+        given = {name: value for name, value in kwargs.items() if name in (*encoding.attributes, "requires_grad")}
+        return encoding.kind(parts[DATA], *args[1:], **given, **encoding.codec.unflatten(parts, encoding.spec))
+
     def __getattr__(self: Any, name: str) -> object:
-        if (encoding := encoding_of(self)) is None or name not in encoding.codec.tensor_attributes:
-            raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
-        return encoding.codec.unflatten(parts_of(self), encoding.spec)[name]
+        encoding = encoding_of(self)
+        if encoding and name in encoding.codec.tensor_attributes:
+            value = encoding.codec.unflatten(parts := parts_of(self), encoding.spec)[name]
+            if isinstance(value, torch.Tensor):
+                return value
+            return _watched(value, functools.partial(_assign, self, name, value, parts))
+        if encoding and isinstance(derived := getattr(encoding.kind, name, None), property):
+            return derived.__get__(SimpleNamespace(**encoding.codec.unflatten(parts_of(self), encoding.spec)))
+        raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+
+    def __setattr__(self: Any, name: str, value: object) -> None:
+        if (encoding := encoding_of(self)) and name in encoding.codec.tensor_attributes and value is not None:
+            _assign(self, name, value, parts_of(self))
+        else:
+            super().__setattr__(name, value)
 
     def to(self: Any, *args: Any, **kwargs: Any) -> Any:
         """As the library's, which gives a quantized weight."""
@@ -99,6 +120,50 @@ class _Encoded:
 
     def __reduce_ex__(self: Any, protocol: SupportsIndex) -> Any:
         return decoded(self).__reduce_ex__(protocol)
+
+
+def _assign(weight: torch.Tensor, name: str, value: object, shown: dict[str, torch.Tensor]) -> None:
+    """Take a new or changed attribute into the parts. `shown` are those that it was made from."""
+    if (encoding := encoding_of(weight)) is None:
+        setattr(weight, name, value)  # it has been loaded since
+        return
+    vars(weight)[name] = value
+    try:
+        flat = encoding.codec.flatten(weight, None)
+    finally:
+        del vars(weight)[name]
+    encoding.spec = flat.spec
+    for key, part in flat.parts.items():
+        if key not in shown:
+            encoding.parts[key] = nn.Parameter(_plain(part), False)
+        elif key != DATA and part is not shown[key] and part.device == weight.device:  # or it was only moved
+            encoding.parts[key].data = part
+        shown[key] = part
+
+
+def _watched(state: Any, changed: Callable[[], None]) -> object:
+    """The same attributes in an object that reports each assignment, as `weight.quant_state.dtype = ...`."""
+    twin: Any = object.__new__(_watched_class(type(state)))
+    object.__setattr__(twin, "__dict__", vars(state))
+    object.__setattr__(twin, "_changed", changed)
+    return twin
+
+
+@functools.cache
+def _watched_class(kind: type) -> type:
+    def get(self: Any, name: str) -> object:
+        value = object.__getattribute__(self, name)
+        return _watched(value, self._changed) if type(value) is kind else value
+
+    def assign(self: Any, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+        self._changed()
+
+    def reduce(self: Any, protocol: SupportsIndex) -> Any:
+        return object.__new__, (kind,), vars(self)
+
+    methods = {"__getattribute__": get, "__setattr__": assign, "__reduce_ex__": reduce}
+    return type(kind.__name__, (kind,), {"__slots__": ("_changed",), **methods})
 
 
 @functools.cache
