@@ -236,7 +236,9 @@ def _fully_shard(unit: Unit, weights: list[tuple[ShardedParameter, Slots]], how:
         unit.module.add_module(_SCALES, nn.ModuleList(encoding.holder for encoding in encodings))
     ignored = set(unit.module.parameters()) - set(unit.parameters)
     for shard, slots in weights:
-        place(nn.Parameter(torch.empty(shard.shape, dtype=shard.dtype, device="meta"), shard.requires_grad), slots)
+        # torch 2.11 refuses integers here. FSDP takes the type from the shard, when the unit first runs.
+        dtype = shard.dtype if shard.dtype.is_floating_point else torch.float32
+        place(nn.Parameter(torch.empty(shard.shape, dtype=dtype, device="meta"), shard.requires_grad), slots)
     original = type(unit.module)
     fully_shard(
         unit.module,
