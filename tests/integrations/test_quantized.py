@@ -18,7 +18,7 @@ from shardfit.lazy.lazy_tensor import unread_source
 from shardfit.models.encoding import is_quantized, stored_bytes, stored_tensors, why_whole
 from shardfit.train import tiling
 
-pytest.importorskip("bitsandbytes")
+bitsandbytes = pytest.importorskip("bitsandbytes")
 peft = pytest.importorskip("peft")
 
 FORMATS = {
@@ -108,6 +108,35 @@ def test_a_lazy_model_is_the_plain_one(folders, form, family):
     assert torch.equal(twin.logits, theirs.logits)
     assert [type(w) for w in ours.parameters()] == [type(w) for w in theirs.parameters()]
     assert_same_bytes(ours, theirs)
+
+
+def change_scales(weight):
+    if hasattr(weight, "SCB"):
+        weight.SCB = weight.SCB * 2
+    else:
+        weight.quant_state.absmax = weight.quant_state.absmax // 2
+        weight.quant_state.state2.absmax = weight.nested_absmax * 2
+        weight.quant_state.dtype = torch.bfloat16
+
+
+@pytest.mark.parametrize("form", ["nf4", "int8"])
+def test_a_lazy_weight_takes_new_scales_and_is_rebuilt_from_its_attributes(folders, form):
+    ours, theirs = load(folders / "llama", form), load(folders / "llama", form, lazily=False)
+    for model in (ours, theirs):
+        mlp = model.model.layers[0].mlp
+        change_scales(mlp.up_proj.weight)
+        old = mlp.down_proj.weight
+        mlp.down_proj.weight = type(old)(old.to("cpu"), requires_grad=False, **vars(old))  # as Accelerate does
+    assert_same_bytes(ours, theirs)
+    assert torch.equal(*(model.train()(PROMPT).logits for model in (ours, theirs)))
+
+
+def test_a_copy_of_a_quant_state_is_the_librarys_own(folders):
+    weight = load(folders / "llama", "nf4").model.layers[0].mlp.up_proj.weight
+    state = copy.deepcopy(weight.quant_state)
+    state.dtype = torch.float16
+    assert type(state) is type(state.state2) is bitsandbytes.functional.QuantState
+    assert weight.quant_state.dtype is torch.float32
 
 
 def test_a_quantized_checkpoint_is_read_by_slices(folders):
@@ -233,6 +262,40 @@ def test_generating_merging_and_saving(folders, tmp_path, form):
         if accelerator.is_main_process:
             yield merged.generate(prompt, max_new_tokens=3, do_sample=False)
         accelerator.wait_for_everyone()
+
+    same_as_ddp(script, "zero3")
+
+
+@pytest.mark.on_ranks(2)
+def test_a_sharded_weight_takes_new_scales(folders):
+    def script(accelerator):
+        model, optimizer = start(accelerator, folders / "llama", "nf4")
+        change_scales(model.module.get_base_model().model.layers[0].mlp.up_proj.base_layer.weight)
+        yield from train(accelerator, model, optimizer, 1)
+        yield base_bytes(model)
+
+    same_as_ddp(script, "zero3")
+
+
+@pytest.mark.on_ranks(2)
+def test_a_16_bit_adapter_that_was_loaded_again_is_saved_by_one_rank(folders, tmp_path):
+    """As SFTTrainer does with `bf16` and `load_best_model_at_end`."""
+
+    def script(accelerator):
+        model = load(folders / "llama", "nf4", isinstance(accelerator, shardfit.Accelerator), accelerator.device)
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
+        model.save_pretrained(best := tmp_path / f"best-{accelerator.process_index}")
+        for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+            weight.data = torch.zeros_like(weight, dtype=torch.bfloat16)
+        accelerator.prepare(model)(PROMPT.to(accelerator.device)).logits.sum().backward()
+        model.load_adapter(best, "default", torch_device="cpu")
+        if accelerator.is_main_process:
+            model.save_pretrained(best)
+            yield peft.load_peft_weights(best, "cpu")
+        accelerator.wait_for_everyone()
+        with torch.no_grad():
+            yield model.train()(PROMPT.to(accelerator.device)).logits
 
     same_as_ddp(script, "zero3")
 

@@ -1,4 +1,4 @@
-"""The methods of a sharded model that must know of its shards: `to`, `generate` and `save_pretrained`."""
+"""The methods of a sharded model that must know of its shards: `to`, `generate`, saving and loading."""
 
 import contextlib
 import functools
@@ -32,6 +32,8 @@ def adapt_methods(model: nn.Module, name: str, shards: list[ShardedParameter]) -
             _wrap(module, "generate", functools.partial(_generate, name, shards))
         if hasattr(type(module), "save_pretrained"):
             _wrap(module, "save_pretrained", functools.partial(_save_pretrained, module))
+        if hasattr(type(module), "load_adapter"):
+            _wrap(module, "load_adapter", functools.partial(_load_adapter, module))
         adapt_layer(module)
         adapter_for(module).after_sharding(module)
         if isinstance(module, nn.RNNBase):
@@ -97,8 +99,22 @@ def _save_pretrained(model: nn.Module, save: Callable[..., Any], /, *args: Any, 
         return save(*args, **kwargs)
 
 
+def _load_adapter(model: nn.Module, load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """PEFT replaces 16-bit weights by float32 ones, which no rank could save alone. The shards take their values."""
+    tables = map(torch_private.own_parameters, model.modules())
+    places = [
+        (own, name, shard) for own in tables for name, shard in own.items() if isinstance(shard, ShardedParameter)
+    ]
+    result = load(*args, **kwargs)
+    for own, name, shard in places:
+        if isinstance(new := own.get(name), ShardedParameter) and not new.record.key and new.shape == shard.shape:
+            own[name] = shard
+            shard.data = new.detach()
+    return result
+
+
 _OUR_HOOKS = tuple(f"{package.__name__}." for package in (fsdp, lazy, torch_private, torch.distributed.fsdp))
-_WRAPPED = ("forward", "generate", "save_pretrained")
+_WRAPPED = ("forward", "generate", "save_pretrained", "load_adapter")
 
 
 @contextlib.contextmanager
