@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import shardfit
+from shardfit.memory import holdings
 from shardfit.models.encoding import stored_bytes
+from shardfit.spec.parallel_plan import ParallelPlan
 from shardfit.spec.sizes import format_size
 
 pytestmark = pytest.mark.on_ranks(2)
@@ -41,6 +44,15 @@ def test_shards_and_what_stays_whole():
     assert "rank 0 holds 41.0 KiB of Sequential's 65.0 KiB\n  24.0 KiB in shards\n  16.0 KiB whole, because" in said
     assert "Packed\n  1.0 KiB of buffers, which are whole" in said
     assert "which are all gathered during a step" in banner(make_model(), "zero2")
+
+
+def test_a_full_copy_that_the_script_refers_to_is_counted():
+    banner(model := make_model(), "zero3")
+    view = model[0].weight.view(-1)
+    with mock.patch.object(holdings, "announce") as announce:
+        holdings.announce_placed(model, ParallelPlan("zero3"))
+    assert "49.0 KiB of Sequential's 65.0 KiB\n  32.0 KiB in shards\n  16.0 KiB in full" in announce.call_args.args[0]
+    del view
 
 
 def test_a_replicated_model_and_the_weights_that_ddp_ignores():

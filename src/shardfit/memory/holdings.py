@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from shardfit import torch_private
 from shardfit.distributed.context import context
 from shardfit.distributed.devices import is_host
-from shardfit.fsdp.sharded_parameter import current
+from shardfit.fsdp.sharded_parameter import ShardedParameter, current
 from shardfit.lazy.file_tensors import FileTensors
 from shardfit.lazy.lazy_tensor import LazyTensor
 from shardfit.models.encoding import stored_tensors, why_whole
@@ -61,6 +61,9 @@ def _holding(model: nn.Module, shards: str, reason: str | None) -> str:
             held = list(_held(tensor))
             parts[kind] += (size := sum(map(_bytes, held)))
             full += size if size and not isinstance(tensor, DTensor) else _bytes(tensor)
+            if isinstance(tensor, ShardedParameter) and tensor.record.copy:
+                held.append(copy := tensor.record.copy.tensor)
+                parts["in full copies, because the script holds views of those weights"] += _bytes(copy)
             in_files += sum(each.nbytes for each in held if _is_on_host(each) and files.holds(each))
     text = f"rank 0 holds {format_size(parts.total())} of {type(model).__name__}'s {format_size(full)}"
     text += f", with {format_size(in_files)} of that in files that the kernel can drop" * bool(in_files)
