@@ -94,12 +94,15 @@ def allocator_peak():
     found.append(peak)
 
 
-def real_peak(folder, layout, dtype, precision, recompute, lora, measure=allocator_peak, batch=BATCH, **techniques):
+def real_peak(
+    folder, layout, dtype, precision, recompute, lora, measure=allocator_peak, batch=BATCH, loading=None, **techniques
+):
     AcceleratorState._reset_state()
     gc.collect()
     with measure() as found:
         accelerator = shardfit.Accelerator(layout=layout, recompute=recompute, mixed_precision=precision, **techniques)
-        model = shardfit.load(folder, dtype=dtype, disable_mmap=True).train()  # the allocator sees no mapped page
+        # The allocator sees no mapped page.
+        model = shardfit.load(folder, dtype=dtype, disable_mmap=True, **loading or {}).train()
         if lora:
             model = peft.get_peft_model(model, peft.LoraConfig(r=lora, target_modules="all-linear"))
         optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])

@@ -1,7 +1,8 @@
 """On a GPU: the forecast beside `max_memory_allocated()` and NVML. Without one it skips.
 
 Each row is a real run in a process of its own. With several GPUs, the sharded layouts run too.
-With --techniques: each technique and all together, on one GPU and in this process, without cuBLAS's workspaces.
+With --techniques: each technique, all together and QLoRA, on one GPU and in this process, without cuBLAS's workspaces.
+Numbers after it pick rows, counted from 0.
 """
 
 import gc
@@ -36,31 +37,50 @@ TECHNIQUES = [
     {"recompute": "all", "offload_activations": "disk"},
     {"logits": "chunked", "recompute": "all", "tile": "all", "offload_activations": "cpu"},
     {"logits": "chunked", "recompute": "all", "tile": "all", "offload_activations": "cpu", "offload": "cpu"},
+    {"quantize": "nf4"},
+    {"quantize": "int8"},
+    {"quantize": "nf4", "logits": "chunked", "recompute": "all", "tile": "all", "offload_activations": "cpu"},
+    {"quantize": "nf4", "logits": "chunked", "recompute": "all", "offload": "cpu"},
 ]
+LORA = {"lora_rank": 32, "lora_targets": "all-linear"}  # of a quantized model
 ROWS, LENGTH = 8, 256
 
 
-def allocated_peak(folder, settings):
-    """Over two steps, less what the process held before: cuBLAS's workspaces."""
+def quantized(kind, dtype, device):
+    """Arguments of `from_pretrained`."""
+    from transformers import BitsAndBytesConfig
+
+    four_bits = {"load_in_4bit": True, "bnb_4bit_quant_type": kind, "bnb_4bit_compute_dtype": dtype}
+    config = BitsAndBytesConfig(load_in_8bit=True) if kind == "int8" else BitsAndBytesConfig(**four_bits)
+    return {"quantization_config": config, "device_map": {"": device}}
+
+
+def allocated_peak(folder, quantize=None, **settings):
+    """As handed out, and as requested. Over two steps, less what the process held before: cuBLAS's workspaces."""
+    import peft
     from accelerate.state import AcceleratorState
 
     AcceleratorState._reset_state()
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    before, accelerator = torch.cuda.memory_allocated(), shardfit.Accelerator(**settings)
-    model = shardfit.load(folder).train()
-    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    before, accelerator = torch.cuda.memory_stats(), shardfit.Accelerator(**settings)
+    model = shardfit.load(folder, **quantized(quantize, "float32", accelerator.device) if quantize else {})
+    if quantize:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=LORA["lora_rank"], target_modules=LORA["lora_targets"]))
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
+    model, optimizer = accelerator.prepare(model.train(), optimizer)
     tokens = torch.randint(2, 512, (ROWS, LENGTH), device=accelerator.device)
     for _ in range(2):
         output = model(input_ids=tokens, labels=tokens, use_cache=settings["recompute"] == "none")
         accelerator.backward(output.loss)
         optimizer.step()
         optimizer.zero_grad()
-    return torch.cuda.max_memory_allocated() - before
+    after = torch.cuda.memory_stats()
+    return [after[f"{n}_bytes.all.peak"] - before[f"{n}_bytes.all.current"] for n in ("allocated", "requested")]
 
 
-def compare_techniques(folder):
+def compare_techniques(folder, numbers):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     from shardfit.plan.forecast import answer
@@ -70,29 +90,30 @@ def compare_techniques(folder):
     AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", vocab_size=4096, **sizes)).save_pretrained(folder)
     weight = torch.ones(8, 8, device="cuda", requires_grad=True)
     torch.addmm(weight[0], weight, weight).sum().backward()  # makes the workspaces of both threads
-    print("| Techniques | max_memory_allocated() | Error of tensor_peak_bytes |")
-    print("| --- " * 3 + "|")
-    for techniques in TECHNIQUES:
+    gpu = {7: "T4", 8: "A100-40GB"}.get(torch.cuda.get_device_capability()[0], "H100")  # of the same generation
+    print("| Techniques | max_memory_allocated() | Error of tensor_peak_bytes | Requested bytes | Error |")
+    print("| --- " * 5 + "|")
+    for techniques in (TECHNIQUES[int(number)] for number in numbers or range(len(TECHNIQUES))):
         layout = "zero3" if "offload" in techniques else "replicate"
         settings = {**OFF, **techniques, "layout": layout, "offload_dir": folder}
-        options = PlanOptions.of(**settings, num_processes=1, batch_size=ROWS, seq_len=LENGTH)
+        adapters = LORA if "quantize" in techniques else {}
+        options = PlanOptions.of(**settings, **adapters, gpus=gpu, batch_size=ROWS, seq_len=LENGTH)
         device = answer(read_plan_request([folder], options)).devices[0]
         ours = device.tensor_peak_bytes - device.usage.peaks[device.peak_phase]["overhead"]
-        real, name = allocated_peak(folder, settings), ", ".join(map(" ".join, techniques.items())) or "none"
-        print(f"| {name} | {real / 2**20:,.1f} MiB | {100 * (ours / real - 1):+.2f}% |", flush=True)
+        real, name = allocated_peak(folder, **settings), ", ".join(map(" ".join, techniques.items())) or "none"
+        cells = [f"{size / 2**20:,.1f} MiB | {100 * (ours / size - 1):+.2f}%" for size in real]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 def run_for_real(folder, job):
     import peft
     from accelerate import Accelerator
-    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+    from transformers import AutoModelForCausalLM
 
     accelerator = Accelerator()
     settings = {"dtype": job["dtype"], "attn_implementation": job["attention"]}
     if kind := job.get("quantize"):
-        four_bits = {"load_in_4bit": True, "bnb_4bit_quant_type": kind, "bnb_4bit_compute_dtype": job["dtype"]}
-        config = BitsAndBytesConfig(load_in_8bit=True) if kind == "int8" else BitsAndBytesConfig(**four_bits)
-        settings.update(quantization_config=config, device_map={"": accelerator.device})
+        settings.update(quantized(kind, job["dtype"], accelerator.device))
     model = AutoModelForCausalLM.from_pretrained(folder, **settings)
     if "lora_rank" in job:
         model = peft.get_peft_model(model, peft.LoraConfig(r=job["lora_rank"]))
@@ -126,13 +147,13 @@ def compare(folder, job):
 
 
 if __name__ == "__main__":
-    if sys.argv[2:]:
+    if sys.argv[2:] and sys.argv[1] != "--techniques":
         run_for_real(sys.argv[1], json.loads(sys.argv[2]))
     elif not torch.cuda.device_count():
         print("Skipped: torch sees no GPU.")
-    elif sys.argv[1:] == ["--techniques"]:
+    elif sys.argv[1:2] == ["--techniques"]:
         with tempfile.TemporaryDirectory() as scratch:
-            compare_techniques(scratch)
+            compare_techniques(scratch, sys.argv[2:])
     else:
         print("| Job | max_memory_allocated() | Error of tensor_peak_bytes | NVML | Error of peak_bytes |")
         print("| --- " * 5 + "|")

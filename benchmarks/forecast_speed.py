@@ -36,10 +36,13 @@ def timed(command):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=1)
-    rounds = [[timed(command) for command in ROWS.values()] for _ in range(parser.parse_args().repeats)]
+    parser.add_argument("--only", default="", help="the rows whose names hold this text")
+    options = parser.parse_args()
+    rows = {name: command for name, command in ROWS.items() if name == "import" or options.only in name}
+    rounds = [[timed(command) for command in rows.values()] for _ in range(options.repeats)]
     print("| Work | CPU seconds | Wall seconds | CPU, to the import | Peak |")
     print("| --- " * 5 + "|")
     first = None
-    for name, runs in zip(ROWS, zip(*rounds, strict=True), strict=True):
+    for name, runs in zip(rows, zip(*rounds, strict=True), strict=True):
         cpu, wall, peak = map(min, zip(*runs, strict=True))
         print(f"| {name} | {cpu:.1f} | {wall:.1f} | {cpu / (first := first or cpu):.2f} | {peak:,} MiB |")

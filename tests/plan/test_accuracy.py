@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from accelerate import PartialState
 from support.plans import benchmark, chosen
+from transformers import BitsAndBytesConfig
 
 import shardfit
 from shardfit.cli.main import main
@@ -119,6 +120,21 @@ def test_each_technique_is_near_real_ranks(families, layout, recompute, techniqu
     if dist.get_rank() == 0:
         forecast = without_workspaces(cpu["forecast_device"](*job, gpus(), **options))
         assert forecast == pytest.approx(real, rel=0.02), (forecast, real)
+
+
+@pytest.mark.on_ranks(2)
+def test_qlora_is_near_real_gpus(families):
+    pytest.importorskip("bitsandbytes")
+    if not gpus():
+        pytest.skip("the temporaries of bitsandbytes' CPU kernels are not simulated")
+    cpu, job = benchmark("forecast_cpu"), (families / "llama", "zero3", "float32", "no", "all", 8)
+    four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    loading = {"quantization_config": four_bits, "device_map": {"": PartialState().device}}
+    options = {"batch": 6, "logits": "chunked"}
+    real = cpu["real_peak"](*job, measure, loading=loading, **options)
+    if dist.get_rank() == 0:
+        device = cpu["forecast_device"](*job, gpus(), quantize="nf4", double_quant=True, **options)
+        assert without_workspaces(device) == pytest.approx(real, rel=0.02), (without_workspaces(device), real)
 
 
 def generate(folder, layout):

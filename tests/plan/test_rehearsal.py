@@ -167,7 +167,7 @@ def test_auto_offloads_on_one_gpu_under_trainer_and_no_checkpoint_is_touched(mod
 
 @pytest.mark.parametrize(("gpus", "verdict"), [(None, "does not fit"), ("1xA10", "uncertain")])
 def test_a_job_that_lacks_the_disk_for_its_weights_does_not_pass(gpus, verdict, script, monkeypatch, capsys):
-    monkeypatch.setattr("shardfit.simulate.own_weights.free_space", lambda folder: 0)
+    monkeypatch.setattr("shardfit.plan.hardware.free_space", lambda folder: 0)
     path = script("model = torch.nn.Sequential(*(torch.nn.Linear(8192, 8192) for _ in range(64)))")
     print_forecast(forecast := rehearsed(path, gpus=gpus, host_memory="8GiB"))
     assert forecast.outcome.verdict == verdict and forecast.outcome.has_room

@@ -2,6 +2,7 @@
 
 import math
 import re
+from unittest import mock
 
 import pytest
 from support.plans import MIB, chosen, forecast, peak, write_config
@@ -12,12 +13,19 @@ from shardfit.plan.forecast import search
 from shardfit.plan.models import find_model
 from shardfit.plan.options import PlanOptions, read_plan_request
 from shardfit.plan.planner import Planner
+from shardfit.plan.shallow import repeats_its_copy
 from shardfit.spec import allowances
 from shardfit.spec.errors import UsageError
 from shardfit.spec.parallel_plan import ParallelPlan
 
 WEIGHTS = 2 * (2 * 8000 * 1024 + 3 * (3 * 1024 * 8192 + 2 * 1024 * 1024 + 2 * 1024 * 256 + 2 * 1024) + 1024)
 JOB = {"gpus": "4xA100-40GB", "batch_size": 4, "seq_len": 1024}
+FEW_TECHNIQUES = {"logits": "whole", "tile": "none", "offload_activations": "none"}
+
+
+def planner_for(model):
+    asked = read_plan_request([str(model)], PlanOptions.of(**JOB))
+    return Planner(asked.work, [find_model(str(model))], asked.hardware, worker_variables(asked.request))
 
 
 def budget_for(outcome):
@@ -77,7 +85,7 @@ def test_the_last_token_has_the_whole_cache(model, tmp_path):
     ],
 )
 def test_the_fastest_setting_with_room_is_chosen(model, setting, expected):
-    job = {**JOB, "logits": "whole", "tile": "none", "offload_activations": "none"}
+    job = {**JOB, **FEW_TECHNIQUES}
     outcome = chosen(model, device_memory=budget_for(chosen(model, **setting, **job)), **job)
     assert (str(outcome.plan), outcome.verdict) == (expected, "fits")
 
@@ -113,14 +121,34 @@ def test_costs_are_counted_in_the_trace(model):
 
 
 def test_activations_go_to_disk_only_with_a_folder_which_a_refusal_offers(tmp_path):
-    model = write_config(tmp_path, num_hidden_layers=10, intermediate_size=1024)
-    job = {"gpus": "A10", "batch_size": 32, "seq_len": 4096, "logits": "chunked", "tile": "all", "offload": "none"}
+    model = write_config(tmp_path, num_hidden_layers=4, intermediate_size=1024)
+    job = {"gpus": "A10", "batch_size": 32, "seq_len": 4096, "logits": "chunked", "tile": "none", "offload": "none"}
     needed = chosen(model, **job, layout="replicate", offload_activations="disk", offload_dir="scratch")
     job.update(device_memory=budget_for(needed), host_memory=needed.hosts[0].peak_bytes + 200 * MIB)
-    refused = forecast(model, **job)
+    with mock.patch("shardfit.plan.suggestions._to_the_job", return_value=[]):  # other changes, which take many traces
+        refused = forecast(model, **job)
     assert not refused.outcome.has_room
     assert any("disk --offload-dir DIR" in change.flags and change.outcome.has_room for change in refused.changes)
     assert chosen(model, **job, offload_dir="scratch").plan == needed.plan
+
+
+@pytest.mark.parametrize(
+    ("gpus", "exists", "verdict", "words"),
+    [
+        (None, True, "does not fit", ". Here {} has 1.0 KiB free"),
+        (None, False, "uncertain", ". Here {} does not exist"),
+        ("A10", False, "fits", ", in {}"),
+    ],
+)
+def test_the_offload_folder_is_named_with_the_bytes(model, tmp_path, monkeypatch, capsys, gpus, exists, verdict, words):
+    monkeypatch.setattr("shardfit.plan.hardware.free_space", lambda folder: 1024)
+    folder = tmp_path if exists else tmp_path / "missing"
+    hardware = {"gpus": gpus, "cpu": not gpus, "num_processes": 1, "host_memory": "64GiB"}
+    print_forecast(
+        plan := forecast(model, **hardware, layout="replicate", offload_activations="disk", offload_dir=folder)
+    )
+    assert plan.outcome.verdict == verdict
+    assert f"each node needs 12.0 MiB on disk{words.format(folder)} (--offload-dir)" in capsys.readouterr().out
 
 
 def test_a_trace_tiles_the_mlps(model):
@@ -142,12 +170,38 @@ def test_offloaded_activations_need_recomputed_blocks(model):
     ids=str,
 )
 def test_shallow_copies_give_the_peaks_and_costs_of_the_full_depth(tmp_path, plan):
-    asked = read_plan_request([str(write_config(tmp_path, num_hidden_layers=20))], PlanOptions.of(**JOB))
-    planner = Planner(asked.work, [find_model(str(tmp_path))], asked.hardware, worker_variables(asked.request))
+    planner = planner_for(write_config(tmp_path, num_hidden_layers=20, vocab_size=8200))
     quick, full = planner.quick_outcome(plan), planner.outcome(plan)
     assert not quick.devices[0].usage.timeline
     assert quick.devices[0].tensor_peak_bytes == pytest.approx(full.devices[0].tensor_peak_bytes, rel=0.001)
     assert vars(quick.cost) == pytest.approx(vars(full.cost), rel=0.001, abs=1024)
+    assert planner.is_confirmed(quick)
+
+
+def test_a_head_that_is_a_unit_only_in_the_copies_calls_for_a_full_trace(tmp_path):
+    planner = planner_for(write_config(tmp_path, num_hidden_layers=20))
+    assert not planner.is_confirmed(planner.quick_outcome(ParallelPlan("zero3")))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "repeats"),
+    [
+        ("llama", {}, True),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, True),
+        ("gemma2", {"layer_types": ["sliding_attention", "full_attention"] * 10}, True),
+        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "mlp_only_layers": [17]}, False),
+    ],
+)
+def test_only_blocks_that_repeat_spare_the_full_trace(tmp_path, family, changes, repeats):
+    source = find_model(str(write_config(tmp_path, family, num_hidden_layers=20, **changes)))
+    assert repeats_its_copy([source], 6) == repeats
+
+
+def test_a_plot_gets_the_timeline_of_the_full_depth(tmp_path):
+    model = write_config(tmp_path, num_hidden_layers=10)
+    asked = read_plan_request([str(model)], PlanOptions.of(gpus="H100", seq_len=64))
+    assert not search(asked).chosen.devices[0].usage.timeline
+    assert search(asked, with_timeline=True).chosen.devices[0].usage.timeline
 
 
 def test_a_model_whose_later_blocks_differ_is_searched_at_full_depth(tmp_path):
@@ -173,6 +227,7 @@ def test_the_largest_sizes_have_room_and_the_next_have_none(model):
 
 def test_when_nothing_fits_the_changes_are_ranked_and_true(model):
     job = {"gpus": "1x2GiB", "host_memory": "64GiB", "batch_size": 8, "seq_len": 2048, "offload": "none"}
+    job.update(FEW_TECHNIQUES)
     plan = forecast(model, **job)
     assert not plan.fits
     assert plan.as_json()["limit"] == {"resource": "device", "node": 0, "index": 0, "phase": "backward"}
@@ -186,7 +241,14 @@ def test_when_nothing_fits_the_changes_are_ranked_and_true(model):
 
 
 def test_changes_that_keep_the_result_are_also_tried_together(model):
-    job = {"gpus": "A10", "seq_len": 4096, "offload": "none", "recompute": "all", "attention": "eager"}
+    job = {
+        "gpus": "A10",
+        "seq_len": 4096,
+        "offload": "none",
+        "recompute": "all",
+        "attention": "eager",
+        **FEW_TECHNIQUES,
+    }
     both = chosen(model, **{**job, "attention": "sdpa"}, gradient_accumulation_steps=4, loss_only=True)
     best = forecast(model, **job, batch_size=4, device_memory=budget_for(both) + 64 * MIB).changes
     (together,) = [change for change in best if change.effect == "these together"]

@@ -93,7 +93,7 @@ def run(options: argparse.Namespace, unknown: list[str]) -> int:
     )
     from shardfit.plan.forecast import answer
 
-    return report(answer(asked), options.json, options.save, options.plot)
+    return report(answer(asked, with_timeline=bool(options.plot), logs=True), options.json, options.save, options.plot)
 
 
 def require_outputs(save: str | None, plot: str | None) -> None:

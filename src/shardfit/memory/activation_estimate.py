@@ -127,7 +127,13 @@ class ActivationEstimate:
             return _TracedCandidate(plan, candidates, trace, blocks)
 
         with status_line() as show:
-            chosen = (search := Search(space, judge)).run()
+            search = Search(space, judge)
+            try:
+                chosen = search.run()
+            except UntraceableError:
+                if time.monotonic() < deadline or not search.ladder[1:]:
+                    raise
+                chosen = search.ladder[-1]  # what the time has allowed is better than the choice by bytes
         tried = search.tried.values()
         if not chosen.fits:
             # Either the job is lost or the trace is wrong. Neither is worth the time that offload takes.

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Collection, Iterable
 from typing import Generic, Protocol, TypeVar
 
-from shardfit.memory.search_space import SHARDING_COST, SearchSpace, Step, needs_sharding, relieved
+from shardfit.memory.search_space import SHARDING_COST, SearchSpace, SearchStep, needs_sharding, relieved
 from shardfit.spec.forecast import Pressure
 from shardfit.spec.parallel_plan import TECHNIQUES, ParallelPlan, Technique
 
@@ -148,7 +148,7 @@ def nearest(tried: Iterable[T]) -> T:
     return next(each for each in candidates if each.load <= least / _WORTH_THE_TIME)
 
 
-def _next_step(now: Tried, steps: list[Step]) -> Step | None:
+def _next_step(now: Tried, steps: list[SearchStep]) -> SearchStep | None:
     """A dearer step waits while the cheaper ones could be enough together."""
     cheapest = (steps[:count] for count in range(1, len(steps) + 1))
     enough = next((some for some in cheapest if now.load_without({k for s in some for k in s.relieves}) <= 1), [])
@@ -160,7 +160,7 @@ def _next_step(now: Tried, steps: list[Step]) -> Step | None:
     return None
 
 
-def _helps(step: Step, place: Pressure) -> bool:
+def _helps(step: SearchStep, place: Pressure) -> bool:
     if step.empties_host:
         return place.is_host
     return place.computes and not (step.fills_host and place.is_host)

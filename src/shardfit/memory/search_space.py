@@ -13,7 +13,7 @@ _STATE = ("weights", "gradients", "optimizer", "buffers")
 
 
 @dataclass(frozen=True)
-class Step:
+class SearchStep:
     technique: Technique | None  # or None for the next layout
     plan: ParallelPlan  # to which it leads
     relieves: tuple[str, ...]  # the kinds of memory of which it takes some away
@@ -35,18 +35,18 @@ class SearchSpace:
             plan = steps[0].plan
         return plan
 
-    def steps_from(self, plan: ParallelPlan) -> list[Step]:
+    def steps_from(self, plan: ParallelPlan) -> list[SearchStep]:
         """Cheapest first."""
         steps = []
         if plan.layout in self.layouts[:-1]:
             after = dataclasses.replace(plan, layout=self.layouts[self.layouts.index(plan.layout) + 1])
-            steps.append(Step(None, after, KINDS if after.layout == PIPELINE.name else _STATE))
+            steps.append(SearchStep(None, after, KINDS if after.layout == PIPELINE.name else _STATE))
         for technique, values in self.options.items():
             taken = values.index(technique.value_in(plan)) + 1 if technique.is_fully_on(plan) else 0
             if values[taken:]:
                 after = self.with_value(plan, technique, values[taken])
                 moves = technique.fills_host(after), technique.fills_host(plan) and values[taken] == DISK
-                steps.append(Step(technique, after, technique.frees or _STATE, *moves))
+                steps.append(SearchStep(technique, after, technique.frees or _STATE, *moves))
         return sorted(steps, key=lambda step: step.technique.cost if step.technique else SHARDING_COST)
 
     def with_value(self, plan: ParallelPlan, technique: Technique, value: Value) -> ParallelPlan:

@@ -9,20 +9,19 @@ from shardfit.config.variables import worker_variables
 from shardfit.memory.search import Search
 from shardfit.memory.search_space import SearchSpace, layouts_to_try, open_space
 from shardfit.plan import comparison, plan_file
+from shardfit.plan.hardware import measure_folder
 from shardfit.plan.models import Source, context_of, find_model
 from shardfit.plan.options import PlanRequest
-from shardfit.plan.planner import Planner
+from shardfit.plan.planner import Planner, have_same_peaks
 from shardfit.plan.suggestions import changes, largest
 from shardfit.plan.traces import generation_plans
 from shardfit.simulate.fork import in_order
 from shardfit.spec.errors import UsageError
-from shardfit.spec.forecast import Forecast, Outcome
+from shardfit.spec.forecast import Forecast, OffloadFolder, Outcome
 from shardfit.spec.layout import AUTO, PIPELINE, REPLICATE
 from shardfit.spec.notices import status_line
 from shardfit.spec.parallel_plan import TECHNIQUES, ParallelPlan, ParallelRequest
 from shardfit.spec.work import Work
-
-_SAME_PEAK = 0.01  # the error up to which extrapolated peaks are trusted
 
 
 class Searched(NamedTuple):
@@ -32,7 +31,9 @@ class Searched(NamedTuple):
     ladder: list[Outcome]
 
 
-def search(asked: PlanRequest, show: Callable[[str], None] = lambda text: None) -> Searched:
+def search(
+    asked: PlanRequest, show: Callable[[str], None] = lambda text: None, with_timeline: bool = False
+) -> Searched:
     """Among the plans that the flags leave open. `show` is told what is being done."""
     work = asked.work
     sources = [find_model(name, work.task != "train", work.revision) for name in work.models]
@@ -51,22 +52,24 @@ def search(asked: PlanRequest, show: Callable[[str], None] = lambda text: None) 
     )
     planner = Planner(work, sources, asked.hardware, worker_variables(asked.request))
     space = _space(planner, asked.placement)
-    return _search(dataclasses.replace(planner, extrapolates=bool(space.steps_from(space.start))), space, show)
+    planner = dataclasses.replace(planner, extrapolates=asked.placement.layout == AUTO)
+    return _search(planner, space, show, with_timeline)
 
 
-def _search(planner: Planner, space: SearchSpace, show: Callable[[str], None]) -> Searched:
-    """Shallow copies of the models lead the way, and a full trace of the chosen plan has the last word."""
+def _search(planner: Planner, space: SearchSpace, show: Callable[[str], None], with_timeline: bool) -> Searched:
+    """Shallow copies of the models lead the way. Where they leave any doubt, a full trace has the last word."""
 
     def judge(plan: ParallelPlan) -> Outcome:
         show(f"trace {len(found.tried) + 1}: {plan}")
         return planner.quick_outcome(plan)
 
     chosen = quick = (found := Search(space, judge)).run()
-    if not quick.devices[0].usage.timeline:
+    show(f"checking {quick.plan}")
+    if not quick.devices[0].usage.timeline and (with_timeline or not planner.is_confirmed(quick)):
         show(f"checking {quick.plan} at full depth")
         chosen = planner.outcome(quick.plan)
-        if chosen.has_room != quick.has_room or not _have_same_peaks(quick, chosen):
-            return _search(dataclasses.replace(planner, extrapolates=False), space, show)
+        if chosen.has_room != quick.has_room or not have_same_peaks(quick, chosen, chosen):
+            return _search(dataclasses.replace(planner, extrapolates=False), space, show, with_timeline)
         planner = dataclasses.replace(planner, process=chosen.process)
     tried, ladder = (
         [chosen if each is quick else each for each in some] for some in (found.tried.values(), found.ladder)
@@ -74,23 +77,14 @@ def _search(planner: Planner, space: SearchSpace, show: Callable[[str], None]) -
     return Searched(planner, chosen, tried, ladder)
 
 
-def _have_same_peaks(first: Outcome, second: Outcome) -> bool:
-    """Those of the tensors in each phase, against the size of the whole peak."""
-    for ours, theirs in ((first.devices[0], second.devices[0]), (first.hosts[0], second.hosts[0])):
-        for phase, parts in theirs.usage.peaks.items():
-            error = sum(size - ours.usage.peaks[phase][kind] for kind, size in parts.items() if kind != "overhead")
-            if abs(error) > _SAME_PEAK * theirs.peak_bytes:
-                return False
-    return True
+def answer(asked: PlanRequest, with_timeline: bool = False, logs: bool = False) -> Forecast:
+    """With `logs`, progress is shown even where standard error is no terminal."""
+    with status_line(logs) as show:
+        return _answer(asked, show, with_timeline)
 
 
-def answer(asked: PlanRequest) -> Forecast:
-    with status_line() as show:
-        return _answer(asked, show)
-
-
-def _answer(asked: PlanRequest, show: Callable[[str], None]) -> Forecast:
-    planner, chosen, tried, ladder = search(asked, show)
+def _answer(asked: PlanRequest, show: Callable[[str], None], with_timeline: bool) -> Forecast:
+    planner, chosen, tried, ladder = search(asked, show, with_timeline)
     work, searched = planner.work, asked.placement.layout == AUTO
     forecast = Forecast(
         describe(planner),
@@ -101,9 +95,14 @@ def _answer(asked: PlanRequest, show: Callable[[str], None]) -> Forecast:
         notes=[*asked.notes, *assumptions(planner, chosen.plan, asked.placement.layout)],
         ladder=ladder,
     )
+    if chosen.disk_bytes and (path := asked.placement.offload_dir):
+        is_here = not (asked.options.gpus or asked.options.cluster)
+        folder = measure_folder(path, spare=0) if is_here else OffloadFolder(path)
+        outcome = dataclasses.replace(chosen, folder=folder)
+        forecast = dataclasses.replace(forecast, outcome=outcome, notes=[*forecast.notes, outcome.describe_disk()])
     if not chosen.has_room:
         show("tracing changes to the job")
-        found = changes(planner, chosen, _plans_left_out(planner, asked.placement), searched)
+        found = changes(planner, chosen, _plans_left_out(planner, asked.placement, chosen), searched)
         forecast = dataclasses.replace(forecast, changes=found)
     elif searched:
         show("tracing the largest batch and sequence")
@@ -135,11 +134,15 @@ def _require_usable_types(work: Work, sources: list[Source]) -> None:
             )
 
 
-def _plans_left_out(planner: Planner, placement: ParallelRequest) -> list[ParallelPlan]:
-    """The plan that needs least if no flag is given, and that with a folder, where the flags kept them from a trace."""
-    allowed, folder = _space(planner, placement).smallest, placement.offload_dir
-    smallest = [_space(planner, ParallelRequest(offload_dir=each)).smallest for each in (folder, folder or "DIR")]
-    return [plan for plan in dict.fromkeys(smallest) if plan != allowed]
+def _plans_left_out(planner: Planner, placement: ParallelRequest, now: Outcome) -> list[ParallelPlan]:
+    """The plans that need least without the flags, with a folder, and both, where the flags kept them from a trace."""
+    requests = [placement, ParallelRequest(offload_dir=placement.offload_dir)]
+    plans = [_space(planner, request).smallest for request in requests]
+    needs_no_disk = now.on_gpu and all(host.load <= 1 for host in now.hosts)  # which relieves only the host
+    for request, plan in zip(requests, list(plans), strict=True):
+        if not (needs_no_disk and plan == now.plan):
+            plans.append(_space(planner, dataclasses.replace(request, offload_dir="DIR")).smallest)
+    return list(dict.fromkeys(plans))[1:]
 
 
 def _space(planner: Planner, placement: ParallelRequest) -> SearchSpace:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from dataclasses import dataclass
 
 from shardfit.config.documents import load_document
@@ -9,8 +10,9 @@ from shardfit.config.findings import plain, shown
 from shardfit.config.flags import require_budget_per_rank
 from shardfit.config.request import Request
 from shardfit.machine.host import available_memory
+from shardfit.machine.offload_folder import free_space
 from shardfit.spec.errors import UsageError
-from shardfit.spec.forecast import Change, Outcome, PoolForecast
+from shardfit.spec.forecast import Change, OffloadFolder, Outcome, PoolForecast
 from shardfit.spec.hardware import GPUS, MOST_PER_NODE, MOST_RANKS, Device, Hardware, Node, parse_gpus, parse_memory
 from shardfit.spec.notices import count
 from shardfit.spec.parallel_plan import ParallelRequest
@@ -37,6 +39,11 @@ def whole_number(value: object, flag: str, most: int, least: int = 1) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 20 and least <= int(text) <= most):
         raise UsageError(f"{flag} {shown(value)} must be a whole number from {least} to {most:,}.")
     return int(text)
+
+
+def measure_folder(path: str, spare: int | None) -> OffloadFolder:
+    """A folder that is missing may yet be made, so it refuses no job."""
+    return OffloadFolder(path, free_space(path), spare) if os.path.isdir(path) else OffloadFolder(path, 0, exists=False)
 
 
 def read_hardware(flags: HardwareFlags, request: Request, placement: ParallelRequest) -> tuple[Hardware, list[str]]:

@@ -5,13 +5,13 @@ import functools
 import importlib
 import importlib.util
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from shardfit.integrations.transformers import simulated_loading
 from shardfit.plan.models import Source, context_of
-from shardfit.plan.shallow import Copy, copies_for, with_depth
+from shardfit.plan.shallow import Copy, copies_for, depth_of, repeats_its_copy, with_depth
 from shardfit.plan.traces import trace_generation, trace_training
 from shardfit.simulate.extrapolation import EventLog, extrapolate
 from shardfit.simulate.fork import in_order, isolated
@@ -24,6 +24,7 @@ from shardfit.spec.parallel_plan import ParallelPlan
 from shardfit.spec.work import Work
 
 _UNUSED_WEIGHTS = "Expected to have finished reduction"  # DDP's words
+_SAME_PEAK = 0.01  # the error up to which extrapolated peaks are trusted
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,33 @@ class Planner:
         trace = dataclasses.replace(trace, process=max(trace.process, self.process))
         return assess(plan, [trace] * self.hardware.topology.ranks, self.hardware)
 
+    def is_confirmed(self, quick: Outcome) -> bool:
+        """Whether an extrapolated outcome stands without a full trace: the blocks repeat, and a deeper copy agrees.
+
+        Never on CPU ranks, whose budget also holds what the interpreter needs for each block, and never so near to
+        a refusal that a small error would decide it.
+        """
+        copies = copies_for(self.sources, quick.plan)
+        capacity = quick.limit.capacity_bytes or math.inf
+        if copies is None or not quick.on_gpu or abs(quick.limit.least_bytes / capacity - 1) < _SAME_PEAK:
+            return False
+        deeper, times = copies.deeper()
+        part = (deeper.depth - copies.base.depth) / (depth_of(self.sources[0]) - copies.base.depth)
+        checks: list[Callable[[], Any]] = [
+            functools.partial(self._log, deeper),
+            functools.partial(repeats_its_copy, self.sources, deeper.depth, quick.plan.sharding.sharded),
+        ]
+        try:
+            log, repeats = in_order(checks)
+        except ShardfitError:
+            return False
+        shallower = [(self._logs[each], count) for (each, _), count in zip(copies.shallower, times, strict=True)]
+        if not repeats or (expected := extrapolate(self._logs[copies.base], shallower)) is None:
+            return False
+        ranks = self.hardware.topology.ranks
+        first, second = (assess(deeper.plan, [each] * ranks, self.hardware) for each in (expected, log.trace))
+        return have_same_peaks(first, second, quick, part)
+
     def _log(self, copy: Copy) -> EventLog:
         """For a process of its own."""
         sources = [with_depth(source, copy.depth) for source in self.sources]
@@ -89,3 +117,14 @@ class Planner:
 
     def changed(self, **changes: Any) -> "Planner":
         return dataclasses.replace(self, work=dataclasses.replace(self.work, **changes))
+
+
+def have_same_peaks(first: Outcome, second: Outcome, whole: Outcome, part: float = 1) -> bool:
+    """Those of the tensors in each phase. They have that `part` of the error which the peaks of `whole` would have."""
+    places = ((each.devices[0], each.hosts[0]) for each in (first, second, whole))
+    for ours, theirs, largest in zip(*places, strict=True):
+        for phase, parts in theirs.usage.peaks.items():
+            error = sum(size - ours.usage.peaks[phase][kind] for kind, size in parts.items() if kind != "overhead")
+            if abs(error) > part * _SAME_PEAK * largest.peak_bytes:
+                return False
+    return True

@@ -18,15 +18,16 @@ from shardfit.integrations.rehearsal_stubs import MOST_STEPS, Enough, Stubs
 from shardfit.launch.failures import script_frames
 from shardfit.launch.worker.script import run_as_main
 from shardfit.memory.candidates import DecisionLog
+from shardfit.offload.settings import offload_folder
 from shardfit.plan.cuda_redirect import answer_as_cuda
-from shardfit.plan.hardware import HardwareFlags, more_memory, read_hardware
+from shardfit.plan.hardware import HardwareFlags, measure_folder, more_memory, read_hardware
 from shardfit.plan.simulated_rank import become_rank
 from shardfit.simulate.fork import Child, gist
 from shardfit.simulate.memory_tracker import tracker
-from shardfit.simulate.own_weights import disk_need
+from shardfit.simulate.own_weights import folder_of_files
 from shardfit.spec import mailbox
 from shardfit.spec.errors import NO_FORECAST, ShardfitError, UsageError
-from shardfit.spec.forecast import DiskNeed, Forecast, assess
+from shardfit.spec.forecast import Forecast, assess
 from shardfit.spec.frames import script_line
 from shardfit.spec.hardware import MOST_MEMORY, Hardware
 from shardfit.spec.job import Job, Nodes
@@ -42,7 +43,8 @@ class _Rehearsed:
     is_for_all: bool  # of the script's models
     traces: list[Trace]
     notes: list[str]
-    disk: DiskNeed | None
+    folder: str | None  # that it has used for offload
+    needs_folder: bool  # or else memory can take what the folder has no room for
 
 
 def rehearse(flags: Flags, described: HardwareFlags, arguments: list[str], keep_stdout_free: bool) -> Forecast:
@@ -70,10 +72,12 @@ def rehearse(flags: Flags, described: HardwareFlags, arguments: list[str], keep_
         done = Child(run, quiet=False).result()
 
     outcome = assess(done.plan, done.traces, hardware)
-    if disk := done.disk:
+    if outcome.disk_bytes:
         is_here = not (described.gpus or described.cluster)
-        is_fatal = is_here and disk.shortage > (hardware.nodes[0].memory or MOST_MEMORY)
-        outcome = dataclasses.replace(outcome, disk=dataclasses.replace(disk, is_fatal=is_fatal))
+        spare = 0 if done.needs_folder else hardware.nodes[0].memory or MOST_MEMORY
+        room = measure_folder(done.folder, spare if is_here else None) if done.folder else None
+        outcome = dataclasses.replace(outcome, folder=room)
+        notes.append(outcome.describe_disk())
     launch = {
         **{"config_file": flags.config_file, "cpu": not hardware.architecture},
         **{finding.name: finding.written for finding in flags.accelerate},
@@ -133,8 +137,6 @@ def _run(
     notes += stubs.evaluation_notes.values()
     if stubs.had_workers:
         notes.append("the data loader's worker processes are not counted")
-    if disk := disk_need(hardware.topology.ranks_per_node):
-        notes.append(str(disk))
     placed = [report for report in simulation.communicator.reports if isinstance(report, mailbox.Placed)]
     layouts = [REPLICATE.name, *(name for report in placed for name in report.layouts)]
     plans = list(dict.fromkeys(simulation.get(DecisionLog).plans)) or [ParallelPlan(layouts[-1])]
@@ -147,7 +149,8 @@ def _run(
         mark_offloaded(simulation.phases.models, plan.offload)
     if per_pass := simulation.get(DecisionLog).per_pass:
         notes.append(f"single forward passes turn on more: {'; '.join(per_pass)}")
-    return _Rehearsed(plan, len(plans) == 1 and not per_pass, tracker().traces(hardware.topology.ranks), notes, disk)
+    traces, of_files = tracker().traces(hardware.topology.ranks), folder_of_files()
+    return _Rehearsed(plan, len(plans) == 1 and not per_pass, traces, notes, of_files or offload_folder(), not of_files)
 
 
 def _fail_unless_after_a_save(error: BaseException, has_saved: bool, notes: list[str]) -> None:

@@ -20,7 +20,7 @@ from shardfit.machine.usage import held_by
 from shardfit.memory.budgets import Budgets
 from shardfit.memory.candidates import DecisionLog
 from shardfit.patching.import_hooks import after_import
-from shardfit.simulate import context
+from shardfit.simulate import context, costs
 from shardfit.simulate.memory_tracker import DEVICE, HOST, tracker
 from shardfit.simulate.own_weights import SimulatedShare, count_loaded_tensors
 from shardfit.spec import allowances
@@ -41,6 +41,7 @@ def become_rank(
     os.environ.update(variables, ACCELERATE_USE_CPU="True", ACCELERATE_DYNAMO_BACKEND="NO", ACCELERATE_CPU_AFFINITY="0")
     os.environ[SPEC_VARIABLE] = Assignment(job, os.getpid(), mailbox).serialize()
     entered = context.enter(hardware.topology, hardware.architecture)
+    entered.mode.counting = costs.counting
     entered.provide(DecisionLog, DecisionLog())
     entered.provide(Budgets, budgets := _DescribedBudgets(hardware))
     entered.communicator.as_other_rank[Rank] = budgets.as_rank

@@ -13,13 +13,14 @@ from shardfit.lazy.file_tensors import FileTensors
 from shardfit.lazy.sources import WeightReader
 from shardfit.offload.stores import Stores
 from shardfit.patching.patcher import Patcher
-from shardfit.simulate import checkpoint_io, costs, fake_storage, kernels, process_group, values
+from shardfit.simulate import checkpoint_io, fake_storage, kernels, process_group, values
 from shardfit.simulate.fake_mode import FakeMode
 from shardfit.simulate.fake_storage import CPU, GPU
 from shardfit.simulate.memory_tracker import DEVICE, HOST, MemoryTracker, tracker
 from shardfit.simulate.offload_stores import SimulatedStores
 from shardfit.simulate.own_weights import SimulatedFiles
 from shardfit.simulate.phases import Phases
+from shardfit.simulate.repeats import SimulatedRepeats
 from shardfit.spec.layout import Topology
 from shardfit.torch_private.forks import allow_backward_after_fork
 
@@ -42,7 +43,7 @@ class SimulatedContext(RuntimeContext):
         self.provide(WeightReader, checkpoint_io.SimulatedReader())
         self.provide(Stores, SimulatedStores())
         self.provide(FileTensors, SimulatedFiles())
-        self.provide(Repeats, costs.SimulatedRepeats())
+        self.provide(Repeats, SimulatedRepeats())
         self.provide(MemoryTracker, MemoryTracker(HOST if architecture else HOST | DEVICE))
 
 

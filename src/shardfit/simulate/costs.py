@@ -1,24 +1,24 @@
-"""Counting what takes a step's time: its arithmetic, by torch's flop formulas, and the bytes that it moves."""
+"""Counting what takes a step's time: its arithmetic, by torch's flop formulas, and the bytes that it moves.
+
+No rank of a real job imports this file, since the formulas import Triton.
+"""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.utils.flop_counter import flop_registry
 
 from shardfit import torch_private
-from shardfit.distributed.repeats import Repeats
+from shardfit.simulate.fake_mode import Handler
 from shardfit.simulate.fake_storage import GPU
 from shardfit.simulate.memory_tracker import tracker
 from shardfit.simulate.shapes import scan
 from shardfit.torch_private import Operator
 
 aten = torch.ops.aten
-T = TypeVar("T")
-Handler = Callable[[Any, Any, dict[str, Any]], Any]
-_TURNS_RUN = 3
 # Operators without a formula, and one that does the same arithmetic.
 _COUNTED_AS = {
     aten.addmm_: aten.addmm,
@@ -26,22 +26,6 @@ _COUNTED_AS = {
     aten._scaled_dot_product_flash_attention_for_cpu: aten._scaled_dot_product_flash_attention,
     aten._scaled_dot_product_flash_attention_for_cpu_backward: aten._scaled_dot_product_flash_attention_backward,
 }
-
-
-class SimulatedRepeats(Repeats):
-    def turns(self, items: Sequence[T]) -> Iterator[T]:
-        """The second turn stands for all between the first and the last."""
-        if len(items) <= _TURNS_RUN:
-            yield from items
-            return
-        yield items[0]
-        log, between = tracker(), len(items) - 2
-        log.repeats *= between
-        try:
-            yield items[1]
-        finally:
-            log.repeats //= between
-        yield items[-1]
 
 
 def counting(op: Operator, handler: Handler) -> Handler:

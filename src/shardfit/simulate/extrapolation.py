@@ -3,7 +3,7 @@
 At any one moment of a run, the bytes held grow by the same amount with each block that is added. So two depths give
 that moment's bytes at every depth. The peak need not be at the same moment at every depth, so each stretch of the run
 gives three that all of the traces have: the highest of its opening, where they log the same events; the highest of its
-close; and its own highest. The result is exact if one of those is the peak. A search checks that in a full trace.
+close; and its own highest. The result is exact if one of those is the peak. A search checks that in a deeper one.
 """
 
 import dataclasses

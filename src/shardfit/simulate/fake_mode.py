@@ -9,14 +9,14 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardfit import torch_private
-from shardfit.simulate import costs, fake_storage, process_group, values
-from shardfit.simulate.costs import Handler
+from shardfit.simulate import fake_storage, process_group, values
 from shardfit.simulate.fake_storage import CPU, GPU, Like, Tag, tag_of
 from shardfit.simulate.memory_tracker import HOST, tracker
 from shardfit.simulate.shapes import Result, Results, infer_results, scan
 from shardfit.torch_private import Operator
 
 aten = torch.ops.aten
+Handler = Callable[[Any, Any, dict[str, Any]], Any]
 # The bytes that a kernel takes while it runs, from its result and its tensor arguments.
 Scratch = Callable[[torch.Tensor, list[torch.Tensor]], int]
 _READS = {aten._local_scalar_dense.default: ".item() or a condition", aten.equal.default: "torch.equal"}
@@ -30,6 +30,7 @@ class FakeMode(torch_private.DispatchMode):
         super().__init__()
         self.composites: dict[Any, Callable[..., Any]] = {}  # in place of torch's own
         self.scratch: dict[Any, Scratch] = {}
+        self.counting: Callable[[Operator, Handler], Handler] = lambda op, handler: handler  # adds its costs
         self.logits_widths: set[int] = set()
         self.library = torch.library.Library("aten", "IMPL")  # whose kernels last as long as it does
         self._handlers: dict[Any, Handler] = {}
@@ -40,7 +41,7 @@ class FakeMode(torch_private.DispatchMode):
     ) -> Any:
         if torch_private.is_inferring_shapes():
             return op(*args, **kwargs or {})
-        handler = self._handlers.get(op) or self._handlers.setdefault(op, costs.counting(op, self._handler_of(op)))
+        handler = self._handlers.get(op) or self._handlers.setdefault(op, self.counting(op, self._handler_of(op)))
         if not types or all(kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ for kind in types):
             return handler(op, args, kwargs or {})
         if op.name().startswith(_ON_LISTS) and not op.name().startswith(_REDUCING_LISTS):

@@ -12,14 +12,12 @@ from shardfit import torch_private
 from shardfit.distributed.context import context
 from shardfit.lazy.file_tensors import FileTensors
 from shardfit.lazy.host_share import HostShare
-from shardfit.machine.offload_folder import free_space
 from shardfit.machine.usage import held_by
 from shardfit.offload.settings import OffloadSettings
 from shardfit.patching.patcher import Function, Patcher
 from shardfit.simulate.fake_storage import CPU, GPU, Tag, block_of, fake_like
 from shardfit.simulate.memory_tracker import HOST, Block, tracker
 from shardfit.spec import allowances
-from shardfit.spec.forecast import DiskNeed
 from shardfit.spec.hardware import MOST_MEMORY, Hardware
 
 _BEFORE_TORCHS_OWN = 1  # a priority among the functions that restore a storage to its device
@@ -47,7 +45,9 @@ class SimulatedFiles(FileTensors):
         if (tag := getattr(storage, "tag", None)) and not tag.block.is_in_file:
             tracker().move_to_file(tag.block)
             self._blocks.append(tag.block)
-            self.peak = max(self.peak, self.nbytes)
+            growth = max(0, self.nbytes - self.peak)
+            self.peak += growth
+            tracker().disk += growth
         return storage
 
 
@@ -107,8 +107,7 @@ def count_loaded_tensors(device: torch.device) -> None:
         torch.serialization.register_package(_BEFORE_TORCHS_OWN, lambda _: None, to_gpu)
 
 
-def disk_need(ranks_per_node: int) -> DiskNeed | None:
+def folder_of_files() -> str | None:
+    """Where the real run would keep tensors that the host has no room for, if it has any."""
     files = context().get(FileTensors)
-    if not isinstance(files, SimulatedFiles) or not files.peak:
-        return None
-    return DiskNeed(files.folder, files.peak * ranks_per_node, free_space(files.folder))
+    return files.folder if isinstance(files, SimulatedFiles) and files.peak else None

@@ -89,23 +89,13 @@ class PoolForecast:
 
 
 @dataclass(frozen=True)
-class DiskNeed:
-    """Of each node, for tensors that its memory has no room for. `free` is measured on this machine."""
+class OffloadFolder:
+    """Where each host keeps its `disk_bytes`, as this machine has it."""
 
-    folder: str
-    size: int
-    free: int
-    is_fatal: bool = False  # the job is to run here, and its memory could not take the rest
-
-    @property
-    def shortage(self) -> int:
-        return max(0, self.size - self.free)
-
-    def __str__(self) -> str:
-        return (
-            f"each node needs {format_size(self.size)} on disk for tensors that its memory has no room for. Here "
-            f"{self.folder} has {format_size(self.free)} free (--offload-dir)"
-        )
+    path: str
+    free: int | None = None  # None if it was not measured
+    spare: int | None = None  # the shortage that memory could make up for. None if the job may run elsewhere
+    exists: bool = True
 
 
 @dataclass(frozen=True)
@@ -120,7 +110,24 @@ class Outcome:
     blocks: int = 0  # of the model that has most
     on_gpu: bool = True
     process: int = 0  # as in a `Trace`
-    disk: DiskNeed | None = None
+    folder: OffloadFolder | None = None
+
+    @property
+    def disk_bytes(self) -> int:
+        return max(host.disk_bytes for host in self.hosts)
+
+    @property
+    def disk_shortage(self) -> int:
+        return max(0, self.disk_bytes - self.folder.free) if self.folder and self.folder.free is not None else 0
+
+    def describe_disk(self) -> str:
+        need, folder = f"each node needs {format_size(self.disk_bytes)} on disk", self.folder
+        if folder is None:
+            return need
+        if folder.free is None:
+            return f"{need}, in {folder.path} (--offload-dir)"
+        here = f"has {format_size(folder.free)} free" if folder.exists else "does not exist"
+        return f"{need}. Here {folder.path} {here} (--offload-dir)"
 
     @property
     def limit(self) -> PoolForecast:
@@ -130,7 +137,8 @@ class Outcome:
     @property
     def fits(self) -> bool:
         """False only if the job is sure to fail."""
-        return self.limit.fits and not (self.disk and self.disk.is_fatal)
+        spare = self.folder.spare if self.folder else None
+        return self.limit.fits and (spare is None or self.disk_shortage <= spare)
 
     @property
     def has_room(self) -> bool:
@@ -157,7 +165,7 @@ class Outcome:
     def verdict(self) -> str:
         if not self.fits:
             return "does not fit"
-        if any(guess.sets_shape for guess in self.guesses) or (self.disk and self.disk.shortage):
+        if any(guess.sets_shape for guess in self.guesses) or self.disk_shortage:
             return "uncertain"
         return "fits" if self.has_room else "tight"
 
@@ -168,7 +176,7 @@ class Outcome:
             "verdict": self.verdict,
             "device_peak_bytes": max(device.peak_bytes for device in self.devices),
             "host_peak_bytes": max(host.peak_bytes for host in self.hosts),
-            "disk_peak_bytes": max(host.disk_bytes for host in self.hosts),
+            "disk_peak_bytes": self.disk_bytes,
             "cost": {**vars(self.cost), "extra_arithmetic": self.cost.extra_arithmetic},
         }
 

@@ -5,9 +5,11 @@ import os
 import re
 import shutil
 import sys
+import time
 from collections.abc import Callable, Iterator
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SECONDS_BETWEEN_LINES = 3
 
 
 def harmless(text: str) -> str:
@@ -27,16 +29,28 @@ def announce(message: str) -> None:
 
 
 @contextlib.contextmanager
-def status_line() -> Iterator[Callable[[str], None]]:
-    """Yields a function that shows what is being done, each time in the place of the last. Only a terminal gets it."""
+def status_line(logs: bool = False) -> Iterator[Callable[[str], None]]:
+    """Yields a function that shows what is being done, each time in the place of the last.
+
+    That takes a terminal. With `logs`, a file or a pipe gets a line every few seconds, and none from short work.
+    """
+    logged = 0.0
 
     def write(text: str) -> None:
         if sys.stderr.isatty():
             sys.stderr.write(f"\r\x1b[K{harmless(text)[: shutil.get_terminal_size().columns - 1]}")
             sys.stderr.flush()
 
+    def show(text: str) -> None:
+        nonlocal logged
+        write(f"shardfit: {text}")
+        logged = logged or time.monotonic()
+        if logs and not sys.stderr.isatty() and time.monotonic() - logged > _SECONDS_BETWEEN_LINES:
+            say(text)
+            logged = time.monotonic()
+
     try:
-        yield lambda text: write(f"shardfit: {text}")
+        yield show
     finally:
         write("")
 

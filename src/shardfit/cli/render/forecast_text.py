@@ -50,8 +50,6 @@ def _lines(forecast: Forecast) -> Iterator[str | Text]:
     yield f"  {'':<{width}}  \u2588 traced  \u2592 allowances  \u00b7 free"
     for places in (outcome.devices, outcome.hosts):
         yield from _phases(max(places, key=lambda place: (place.load, place.peak_bytes)))
-    if disk := max(host.disk_bytes for host in outcome.hosts):
-        yield from ("", f"In the offload folder of each node: {format_size(disk)}")
     yield from _script_lines(forecast)
     yield from _ladder(forecast)
     if forecast.largest:
@@ -81,8 +79,8 @@ def _verdict(outcome: Outcome) -> str:
     limit, verdict = outcome.limit, outcome.verdict
     if verdict == "fits":
         return f"Fits with {outcome.plan}."
-    if outcome.disk and outcome.disk.shortage and limit.fits:
-        return f"{verdict.capitalize()} with {outcome.plan}: {outcome.disk}."
+    if outcome.disk_shortage and limit.fits:
+        return f"{verdict.capitalize()} with {outcome.plan}: {outcome.describe_disk()}."
     if verdict == "uncertain":
         guess = next(guess for guess in outcome.guesses if guess.sets_shape)
         return f"Uncertain with {outcome.plan}: the size of {guess.operation} at {guess.line} depends on the data."
