@@ -28,7 +28,7 @@ REPLICATE, SHARD = "replicate", "shard"  # the dimensions of a mesh
 class ObjectGather:
     """Gathers a value from every rank. It keeps room for the largest so far, so most calls take one collective.
 
-    torch's `all_gather_object` takes two, and a pipeline gathers for every token.
+    torch's `all_gather_object` takes two.
     """
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device | None = None) -> None:

@@ -31,7 +31,8 @@ class InferenceGroup:
 
     def __init__(self) -> None:
         self.default_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()  # that the script did not make
-        self.groups: dict[object, dist.ProcessGroup] = {}  # by default group, which a script may destroy and make anew
+        # By backend and by default group, which a script may destroy and make anew.
+        self.groups: dict[tuple[str | None, object], dist.ProcessGroup] = {}
 
     @functools.cached_property
     def store(self) -> dist.Store:
@@ -79,12 +80,20 @@ def store() -> dist.Store:
     return context().get(InferenceGroup).store
 
 
-def group() -> dist.ProcessGroup:
+def group(backend: str | None = None) -> dist.ProcessGroup:
     """Apart from the script's own, so that a call from a thread cannot cross the script's collectives."""
-    groups = context().get(InferenceGroup).groups
-    if dist.group.WORLD not in groups:
-        groups[dist.group.WORLD] = new_group()
-    return groups[dist.group.WORLD]
+    groups, key = context().get(InferenceGroup).groups, (backend, dist.group.WORLD)
+    if key not in groups:
+        groups[key] = new_group(backend)
+    return groups[key]
+
+
+def host_group() -> dist.ProcessGroup:
+    return group(None if uses_gloo("cpu") else "gloo")
+
+
+def uses_gloo(device_type: str) -> bool:
+    return f"{device_type}:gloo" in dist.get_backend_config(group()).split(",")
 
 
 def barrier(action: str, device: torch.device) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     import torch
@@ -14,15 +14,23 @@ Outline = dict[int, object]  # by layer: its state without the tensors' values. 
 FromRank0 = Callable[[str, Callable[[], Any]], Any]  # gives every rank what the named function returns on rank 0
 
 
+class CacheChanges(NamedTuple):
+    outline: Outline
+    counters: list[tuple[int, str]]  # the layer and the name of each number that stays on the device
+
+
 class KVCache(Protocol):
     """A library's key-value cache. A rank has the values of its own stage's layers, and an outline of the others."""
 
     value: object  # the library's own object
 
-    def outline(self) -> Outline:
-        """Of the layers that may be this rank's own."""
+    def outline(self, device: torch.device, with_own: bool) -> Outline:
+        """Of the layers that may be this rank's own. `with_own` includes those that it is known to run."""
 
-    def apply(self, outline: Outline, device: torch.device, fill: float) -> None:
+    def changes(self, before: Outline, device: torch.device) -> tuple[CacheChanges, torch.Tensor | None]:
+        """The layers that are not as in `before`, and the values of the counters. No decoding step waits for a GPU."""
+
+    def apply(self, changes: CacheChanges, counters: torch.Tensor | None, device: torch.device, fill: float) -> None:
         """Take over the outline of layers that another rank has run. Their tensors hold `fill`."""
 
 

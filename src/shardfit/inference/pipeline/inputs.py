@@ -50,10 +50,33 @@ def fingerprint(value: object) -> bytes:
     return digest.digest()
 
 
-def stamp(arguments: object) -> bytes:
-    """Of the tokens and masks alone, which do not depend on a device's rounding."""
-    tensors = [leaf for leaf in leaves(arguments) if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Absent)]
-    return b"".join(sorted(fingerprint(t) for t in tensors if t.ndim <= 2 and not t.is_floating_point()))
+class Stamp:
+    """A digest of a call's tokens and masks alone, which do not depend on a device's rounding.
+
+    A GPU copies them to the host ahead of the call's kernels. They are read when a message needs them, and by then
+    the host has queued the whole stage.
+    """
+
+    def __init__(self, arguments: object = ()) -> None:
+        tensors = [each for each in leaves(arguments) if isinstance(each, torch.Tensor) and _is_tokens(each)]
+        self._copies = [tensor.to_dense().to("cpu", non_blocking=True, copy=True) for tensor in tensors]
+        devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
+        self._events = [torch.accelerator.current_stream(device).record_event() for device in devices]
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        for event in self._events:
+            event.synchronize()
+        return b"".join(sorted(map(fingerprint, self._copies)))
+
+
+def has_only_tokens(arguments: object) -> bool:
+    """And masks: no image, sound or embedding."""
+    return not any(isinstance(leaf, torch.Tensor) and leaf.is_floating_point() for leaf in leaves(arguments))
+
+
+def _is_tokens(tensor: torch.Tensor) -> bool:
+    return not isinstance(tensor, Absent) and tensor.ndim <= 2 and not tensor.is_floating_point()
 
 
 def _parts(value: object, within: tuple[int, ...] = ()) -> Iterator[Any]:

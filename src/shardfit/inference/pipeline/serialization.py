@@ -23,7 +23,7 @@ class ValuesNeededError(ShardfitError):
 
 
 class Absent(torch.Tensor):
-    """The output of a block in the middle of another rank's stage. It can only be handed to the next block."""
+    """The output of another rank's part, without its values. It can only be handed to a part of some other rank."""
 
     __torch_function__ = torch_private.NO_TORCH_FUNCTION
 
@@ -55,15 +55,16 @@ def absent(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
     return context().get(_AbsentTensors).recent(shape, dtype, device)
 
 
+def new_absent(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Absent:
+    with torch.inference_mode(False):
+        return torch_private.make_wrapper(Absent, torch.empty(shape, dtype=dtype, device="meta"), device)
+
+
 class _AbsentTensors:
     """The same few are needed for every token."""
 
     def __init__(self) -> None:
-        self.recent = functools.lru_cache(maxsize=16)(self._make)
-
-    def _make(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Absent:
-        with torch.inference_mode(False):
-            return torch_private.make_wrapper(Absent, torch.empty(shape, dtype=dtype, device="meta"), device)
+        self.recent = functools.lru_cache(maxsize=16)(new_absent)
 
 
 class _Packer(pickle.Pickler):
@@ -98,4 +99,5 @@ class _Unpacker(pickle.Unpickler):
             case "absent", shape, dtype:
                 return absent(shape, dtype, self._device)
             case "sent", number, on_host:
-                return self._tensors[number].cpu() if on_host else self._tensors[number]
+                tensor = self._tensors[number]
+                return tensor.cpu() if on_host and not isinstance(tensor, Absent) else tensor

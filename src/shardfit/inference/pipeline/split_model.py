@@ -22,8 +22,9 @@ from shardfit.inference.pipeline import calls, inputs, stage_outputs
 from shardfit.inference.pipeline.overrides import Override
 from shardfit.inference.pipeline.partition import ModelPart, Stage
 from shardfit.inference.pipeline.peft_adapters import peft_state
-from shardfit.inference.pipeline.schedule import LinkError, Schedule, current_microbatch, from_rank_0
+from shardfit.inference.pipeline.schedule import LinkError, Microbatch, Reach, Schedule, current_microbatch, from_rank_0
 from shardfit.inference.pipeline.serialization import Absent, ValuesNeededError
+from shardfit.inference.pipeline.stage_outputs import Route
 from shardfit.lazy.lazy_tensor import LazyTensor, lazy_parameter, leave_unread, materialize_parameter, unread_source
 from shardfit.lazy.progress import loading_bar
 from shardfit.models.adapter import ModelAdapters, adapter_for
@@ -58,15 +59,25 @@ class Pipeline:
         self._model, self._device = model, device
         self._owners = {part: rank for rank, stage in enumerate(stages) for part in stage.parts}
         self._names = {module: name for name, module in model.named_modules()}
-        self._sends_all = False
+        self._reach = Reach.EMBEDDINGS  # it grows when a call shows that the model needs more
+        self._was_tried = False  # on tokens, so that the reach is known to be enough for them
         self._devices_differ = False
         self._handles = list(self._attach())
 
     def _attach(self) -> Iterator[Override | RemovableHandle]:
-        for rank, stage in enumerate(self.stages):
-            for part, following in zip(stage.parts, [*stage.parts[1:], None], strict=True):
-                goes_on = following and part.is_block and following.is_block and part.stack == following.stack
-                yield Override(part.module, "forward", functools.partial(self._call_part, part, rank, not goes_on))
+        order = {module: number for number, module in enumerate(self._names)}  # a tied head is in the first stage
+        parts = sorted(self._owners, key=lambda part: order[part.module])
+        for part, following in zip(parts, [*parts[1:], None], strict=True):
+            yield Override(part.module, "forward", functools.partial(self._call_part, self._route(part, following)))
+
+    def _route(self, part: ModelPart, following: ModelPart | None) -> Route:
+        owner = self._owners[part]
+        if not (following and following.is_block) or (part.is_block and part.stack != following.stack):
+            return Route(part, owner, None, Reach.RESULTS)
+        reader = self._owners[following]
+        if not part.is_block:
+            return Route(part, owner, reader, Reach.EMBEDDINGS)
+        return Route(part, owner, reader, Reach.BLOCKS if reader == owner else Reach.STAGES)
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -118,14 +129,20 @@ class Pipeline:
                 if not gives_nan():  # so it was no overflow of the model's own
                     raise ShardfitError("a layer reads the cache of another stage")
 
-        before, failure = self._module_state(), None
-        with keeping_random_state(self._device), torch.no_grad():
+        def fails_with(reach: Reach) -> str | None:
+            self._reach, self._was_tried = reach, True
             try:
-                self._run([check], sends_all=False, repeatable=True)
+                with keeping_random_state(self._device), torch.no_grad():
+                    self._run([check], sends_all=False, repeatable=True)
             except (LinkError, torch.OutOfMemoryError):
                 raise
             except Exception as error:
-                failure = f"a trial run in stages failed ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
+                return f"a trial run in stages failed ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
+            return None
+
+        before = self._module_state()
+        # Code that goes past torch's operators, as `numpy()` does, has errors of its own for a tensor without values.
+        failure = fails_with(Reach.RESULTS) and fails_with(Reach.STAGES)
         after = self._module_state()
         unchanged = len(before) == len(after) and all(old is new for old, new in zip(before, after, strict=True))
         self.is_stateless = all(process_group.gather(unchanged, self._device))
@@ -159,15 +176,15 @@ class Pipeline:
         def in_microbatch(task: Callable[[], T]) -> T:
             microbatch = current_microbatch()
             assert microbatch
-            microbatch.sends_all = sends_all or self._sends_all
+            microbatch.sends_all, microbatch.is_repeatable = sends_all or self._reach is Reach.BLOCKS, repeatable
             return task()
 
         try:
             return Schedule(self._device).run([functools.partial(in_microbatch, task) for task in tasks])
         except ValuesNeededError:
-            if self._sends_all or not repeatable:
+            if self._reach is Reach.BLOCKS or not repeatable:
                 raise
-        self._sends_all = True
+        self._reach = Reach(self._reach + 1)
         return self._run(tasks, sends_all, repeatable)
 
     def _call_in_microbatch(self, entry: "Override | _Direct", /, *args: object, **kwargs: object) -> object:
@@ -177,14 +194,26 @@ class Pipeline:
             return entry.original(*args, **kwargs)
         if entry.method != "forward":
             return self._generate(entry, args, kwargs)
-        microbatch.stamp = inputs.stamp((args, kwargs))
-        microbatch.sends_all |= self._sends_all or any(
+        microbatch.stamp = inputs.Stamp((args, kwargs))
+        microbatch.sends_all |= self._reach is Reach.BLOCKS or any(
             kwargs.get(n) or getattr(config, n, None) for n in _INNER_OUTPUTS
         )
-        result = entry.original(*args, **kwargs)
-        if any(isinstance(leaf, Absent) for leaf in inputs.leaves(result)):
+        outer = microbatch.reach
+        microbatch.reach = max(self._reach, self._least_reach(microbatch, (args, kwargs)) if outer is None else outer)
+        try:
+            result = entry.original(*args, **kwargs)
+        finally:
+            microbatch.reach = outer
+        is_kept = outer is None and microbatch.is_repeatable and microbatch.withheld  # as in a module's attribute
+        if is_kept or any(isinstance(leaf, Absent) for leaf in inputs.leaves(result)):
             raise ValuesNeededError
         return result
+
+    def _least_reach(self, microbatch: Microbatch, arguments: object) -> Reach:
+        """A call that is unlike the dry run may read more, and can find that out only if it may be repeated."""
+        if self._was_tried and inputs.has_only_tokens(arguments):
+            return Reach.RESULTS
+        return Reach.EMBEDDINGS if microbatch.is_repeatable else Reach.STAGES
 
     def _generate(self, entry: "Override | _Direct", args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         model, generation = entry.module, adapter_for(entry.module).generation
@@ -193,17 +222,15 @@ class Pipeline:
         with _DrawnByRank0() if unequal else contextlib.nullcontext():
             return entry.original(*args, **generation.synchronize(model, (args, kwargs), from_rank_0))
 
-    def _call_part(
-        self, part: ModelPart, owner: int, ends_stage: bool, entry: Override, args: Any, kwargs: Any
-    ) -> object:
+    def _call_part(self, route: Route, entry: Override, args: Any, kwargs: Any) -> object:
         microbatch = current_microbatch()
         if microbatch is None:  # the script calls the part itself, as in `model.get_input_embeddings()(tokens)`
             return self.call(_Direct(entry), args, kwargs)
         if microbatch.is_in_part:  # a layer that is also part of this rank's block
             return entry.original(*args, **kwargs)
-        if owner == process_group.rank():
-            return stage_outputs.run_and_report(microbatch, part, entry.original, (args, kwargs), ends_stage)
-        return stage_outputs.take_report(microbatch, part, owner, (args, kwargs))
+        if route.owner == process_group.rank():
+            return stage_outputs.run_and_report(microbatch, route, entry.original, (args, kwargs))
+        return stage_outputs.take_report(microbatch, route, (args, kwargs))
 
     def _is_hooked(self, besides: nn.Module | None = None) -> bool:
         """Whether the script would see a run that it has not asked for, or miss a part of one."""

@@ -1,10 +1,12 @@
 """One call of a part: its owner runs it and reports, and every other rank acts on the report.
 
 A report holds the output, and what else the part did that the rest of the model or the script can see: changes to the
-cache, entries in a dictionary that it was passed, and the calls of inner modules that have hooks.
+cache, entries in a dictionary that it was passed, and the calls of inner modules that have hooks. All ranks get
+the report, but the values of an output that the model only hands to the next block go to that block's rank alone.
 """
 
 from collections.abc import Callable, MutableMapping
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -13,22 +15,33 @@ from torch.utils.hooks import RemovableHandle
 from shardfit import torch_private
 from shardfit.inference.pipeline.overrides import Override
 from shardfit.inference.pipeline.partition import ModelPart
-from shardfit.inference.pipeline.schedule import Microbatch
+from shardfit.inference.pipeline.schedule import Microbatch, Reach
 from shardfit.inference.pipeline.serialization import Serialized, absent, pack, unpack
 from shardfit.models.adapter import find_cache
 from shardfit.models.generation import Arguments, KVCache
 
 _INERT = frozenset({torch.Tensor, tuple, bool, type(None)})
+_COUNTERS = "the counters of a cache"
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where a part runs, and where its output is needed."""
+
+    part: ModelPart
+    owner: int
+    reader: int | None  # the owner of the block that takes the output next, if one does
+    public_from: Reach  # with this reach or more, every rank gets the values
 
 
 def run_and_report(
-    microbatch: Microbatch, part: ModelPart, forward: Callable[..., object], arguments: Arguments, ends_stage: bool
+    microbatch: Microbatch, route: Route, forward: Callable[..., object], arguments: Arguments
 ) -> object:
-    cache, mappings = _mutable(arguments)
+    part, (cache, mappings) = route.part, _mutable(arguments)
     if part.is_block:
         microbatch.take_stage()
     if cache is not None and microbatch.cache_before is None:
-        microbatch.cache_before = cache.outline()
+        microbatch.cache_before = cache.outline(microbatch.device, with_own=microbatch.sends_all)
     before = [dict(mapping) for mapping in mappings]
     calls: list[object] = []
     handles = _record_hooked_calls(part.module, calls) if microbatch.sends_all else []
@@ -44,27 +57,35 @@ def run_and_report(
         {key: value for key, value in mapping.items() if key not in old or old[key] is not value}
         for mapping, old in zip(mappings, before, strict=True)
     ]
-    values = ends_stage or microbatch.sends_all or any(entries)
+    reach = Reach.STAGES if microbatch.reach is None else microbatch.reach
+    is_public = microbatch.sends_all or any(entries) or reach >= route.public_from
+    values = is_public or route.public_from < Reach.BLOCKS
     if not values and type(output) is torch.Tensor:  # most reports, and all on the way to the next token
         microbatch.send(part.name, Serialized(b"", [], (tuple(output.shape), output.dtype)))
         return output
     payload = pack((output, entries, calls), microbatch.device, values, [cache and cache.value, *mappings])
+    counters = None
     if values and cache is not None:
         old_outline, microbatch.cache_before = microbatch.cache_before or {}, None
-        payload.plain = {number: new for number, new in cache.outline().items() if new != old_outline.get(number)}
-    microbatch.send(part.name, payload)
+        payload.plain, counters = cache.changes(old_outline, microbatch.device)
+    microbatch.send(part.name, payload, None if is_public else route.reader)
+    if payload.plain and payload.plain.counters:
+        microbatch.send(_COUNTERS, pack(counters, microbatch.device))
     return output
 
 
-def take_report(microbatch: Microbatch, part: ModelPart, owner: int, arguments: Arguments) -> object:
+def take_report(microbatch: Microbatch, route: Route, arguments: Arguments) -> object:
+    part, owner = route.part, route.owner
     payload = microbatch.receive(part.name, owner)
     if not payload.structure:
         shape, dtype = payload.plain
         return absent(shape, dtype, microbatch.device)
     cache, mappings = _mutable(arguments)
     output, entries, calls = unpack(payload, microbatch.device, [cache and cache.value, *mappings])
-    if cache and payload.plain:
-        cache.apply(payload.plain, microbatch.device, microbatch.unknown)
+    if changes := payload.plain:
+        counters = unpack(microbatch.receive(_COUNTERS, owner), microbatch.device) if changes.counters else None
+        if cache:
+            cache.apply(changes, counters, microbatch.device, microbatch.unknown)
     for mapping, new in zip(mappings, entries, strict=True):
         mapping.update(new)
     for name, args, kwargs, result in calls:

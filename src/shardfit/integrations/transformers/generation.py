@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shardfit.models.generation import Arguments, FromRank0, GenerationAdapter, KVCache, Outline
+from shardfit.models.generation import Arguments, CacheChanges, FromRank0, GenerationAdapter, KVCache, Outline
 
 if TYPE_CHECKING:
     from transformers import Cache, PreTrainedConfig, PreTrainedModel, StoppingCriteria
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 _FOREIGN = "shardfit_outlined"  # on a cache: the numbers of the layers that other ranks fill
+_OWN = "shardfit_filled"  # and of those that this rank has been seen to change
 
 
 class TransformersGeneration(GenerationAdapter):
@@ -120,17 +121,45 @@ class _Cache:
     def __init__(self, value: Cache) -> None:
         self.value, self._own = value, getattr(value, "self_attention_cache", value)
 
-    def outline(self) -> Outline:
-        foreign, layers = vars(self.value).get(_FOREIGN, ()), getattr(self._own, "layers", [])
-        return {number: _outline(vars(layer)) for number, layer in enumerate(layers) if number not in foreign}
+    def outline(self, device: torch.device, with_own: bool) -> Outline:
+        """A layer's counters are read only until it is known to be this rank's own."""
+        own, outline = vars(self.value).get(_OWN, ()), {}
+        for number, state in self._states():
+            if number not in own:
+                outline[number] = _outline(state)
+            elif with_own:
+                outline[number] = _outline({key: item for key, item in state.items() if not _is_counter(item, device)})
+        return outline
 
-    def apply(self, outline: Outline, device: torch.device, fill: float) -> None:
-        vars(self.value).setdefault(_FOREIGN, set()).update(outline)
-        layers = getattr(self._own, "layers", [])
-        for number, state in outline.items():
+    def changes(self, before: Outline, device: torch.device) -> tuple[CacheChanges, torch.Tensor | None]:
+        own = vars(self.value).setdefault(_OWN, set())
+        changed = {n: new for n, new in self.outline(device, with_own=True).items() if new != before.get(n)}
+        states = [(number, state) for number, state in self._states() if number in own]
+        counters = {(n, key): item for n, state in states for key, item in state.items() if _is_counter(item, device)}
+        own.update(changed)
+        return CacheChanges(changed, list(counters)), torch.stack(list(counters.values())) if counters else None
+
+    def apply(self, changes: CacheChanges, counters: torch.Tensor | None, device: torch.device, fill: float) -> None:
+        vars(self.value).setdefault(_FOREIGN, set()).update(changes.outline)
+        layers: list[Any] = getattr(self._own, "layers", [])
+        unknown = functools.cache(lambda shape, dtype: torch.full(shape, fill, dtype=dtype, device=device))
+        for number, state in changes.outline.items():
             while len(layers) <= number:
                 layers.append(self._own.layer_class_to_replicate())
-            vars(layers[number]).update(_build(state, device, fill))
+            vars(layers[number]).update(_build(state, device, unknown))
+        for (number, key), value in zip(changes.counters, () if counters is None else counters, strict=True):
+            vars(layers[number])[key] = value
+
+    def _states(self) -> list[tuple[int, dict[str, Any]]]:
+        foreign, layers = vars(self.value).get(_FOREIGN, ()), getattr(self._own, "layers", [])
+        return [(number, vars(layer)) for number, layer in enumerate(layers) if number not in foreign]
+
+
+def _is_counter(value: object, device: torch.device) -> bool:
+    """Such as the length of a static cache, or the size of a sliding window."""
+    if type(value) is not torch.Tensor:
+        return False
+    return value.ndim == 0 and value.dtype == torch.long and value.device.type == device.type
 
 
 def _outline(value: Any) -> object:
@@ -148,10 +177,13 @@ def _outline(value: Any) -> object:
     return shape, value.dtype, 0 if shape else value.item()
 
 
-def _build(value: object, device: torch.device, unknown: float) -> Any:
+def _build(value: object, device: torch.device, unknown: Callable[..., torch.Tensor]) -> Any:
+    """`unknown` gives the stand-in for keys or values, which layers of one shape share."""
     if isinstance(value, dict):
         return {key: _build(item, device, unknown) for key, item in value.items()}
     if isinstance(value, tuple):
         shape, dtype, fill = value
-        return torch.full(shape, unknown if shape and dtype.is_floating_point else fill, dtype=dtype, device=device)
+        if shape and dtype.is_floating_point:
+            return unknown(shape, dtype)
+        return torch.full(shape, fill, dtype=dtype, device=device)
     return device if value is ... else value

@@ -89,6 +89,8 @@ def _unrecorded(stack: list[Frame]) -> tuple[int, str] | None:
             return index, frame.function
         if frame.function == "try_barrier" and frame.file.endswith("shardfit/distributed/store_barrier.py"):
             return index, STORE_BARRIER
+        if frame.function == "wait_for_peers" and frame.file.endswith("shardfit/inference/pipeline/transport.py"):
+            return index, "recv"
     return None
 
 
