@@ -7,9 +7,17 @@ import pytest
 
 from shardfit.distributed.store_barrier import try_barrier
 from shardfit.explain.phases import Frame
+from shardfit.inference.pipeline.transport import wait_for_peers
 from shardfit.launch.monitor import deadlock
 from shardfit.launch.monitor.deadlock import WaitState, describe, is_stuck
-from shardfit.launch.worker.collective_wait import STORE_BARRIER, Wait, _unrecorded, first_pending
+from shardfit.launch.worker.collective_wait import (
+    PIPELINE_EXCHANGE,
+    STORE_BARRIER,
+    Wait,
+    _recorded,
+    _unrecorded,
+    first_pending,
+)
 
 
 def waits(operation="all_reduce", group="0", number=5, seconds=30, idle=0, entered=None, **more):
@@ -34,6 +42,7 @@ CASES = {
     "idle for long": ([LONG, {"idle": 600}], True),
     "the script expects long waits": ([waits(seconds=9999, timeout=7200), {"idle": 3600}], False),
     "both receive": ([waits("recv", None, idle=30)] * 2, True),
+    "stages on a slow network": ([waits(PIPELINE_EXCHANGE, None, idle=30)] * 2, False),
     "all are joining": ([waits("init_process_group", None, idle=30)] * 2, False),
     "a roll call ends by itself": ([waits(STORE_BARRIER, None, idle=30), waits(idle=30)], False),
     "nobody waits": ([{"idle": 9999}] * 2, False),
@@ -86,7 +95,13 @@ def test_the_parts_of_a_coalesced_call_are_no_wait(entries, index):
     assert first_pending(entries) is (None if index is None else entries[index])
 
 
-def test_a_wait_in_the_store_barrier_is_told_by_the_real_frame():
-    code = try_barrier.__code__
+def test_a_batch_of_sends_is_not_taken_for_a_collective_that_others_must_enter():
+    entries = [{"profiling_name": f"nccl:{name}", "is_p2p": " " in name} for name in ("send 0->1", "coalesced")]
+    assert _recorded(entries[1], entries) == Wait("coalesced")
+
+
+@pytest.mark.parametrize(("function", "wait"), [(try_barrier, STORE_BARRIER), (wait_for_peers, PIPELINE_EXCHANGE)])
+def test_a_wait_of_shardfits_own_is_told_by_the_real_frame(function, wait):
+    code = function.__code__
     stack = [Frame("train.py", 1, "<module>"), Frame(code.co_filename, code.co_firstlineno, code.co_name)]
-    assert _unrecorded(stack) == (1, STORE_BARRIER)
+    assert _unrecorded(stack) == (1, wait)

@@ -14,6 +14,7 @@ from typing import Any
 from shardfit.explain.phases import Frame
 
 STORE_BARRIER = "a store barrier"
+PIPELINE_EXCHANGE = "an exchange between stages"
 _STILL_SECONDS = 2  # before torch is asked
 _LOOK_SECONDS = 1
 # These wait for other ranks, and the flight recorder does not list them.
@@ -78,6 +79,10 @@ class Waits:
             first = first_pending(entries)
             self._spins = not (first and first["profiling_name"].startswith("gloo"))
             self._wait = _recorded(first, entries) if first else Wait(unrecorded) if unrecorded else None
+            if not first and unrecorded == PIPELINE_EXCHANGE:  # its group has the default group's timeout
+                timeout = torch_private.default_timeout()
+                if timeout and timeout != distributed.default_pg_timeout:
+                    self._wait = Wait(unrecorded, timeout=timeout.total_seconds())
         if self._wait and not self._spins and self._computed - before > _COMPUTING * _LOOK_SECONDS:
             self._since = now  # gloo sleeps while it waits, so this rank has only left a collective pending
         self._counts = counts
@@ -90,7 +95,7 @@ def _unrecorded(stack: list[Frame]) -> tuple[int, str] | None:
         if frame.function == "try_barrier" and frame.file.endswith("shardfit/distributed/store_barrier.py"):
             return index, STORE_BARRIER
         if frame.function == "wait_for_peers" and frame.file.endswith("shardfit/inference/pipeline/transport.py"):
-            return index, "recv"
+            return index, PIPELINE_EXCHANGE
     return None
 
 
@@ -114,7 +119,8 @@ def _recorded(first: dict[str, Any], entries: list[dict[str, Any]]) -> Wait:
     from shardfit import torch_private
 
     backend, _, operation = first["profiling_name"].partition(":")
-    if first["is_p2p"]:
+    # A batch of sends and receives ends in an entry that bears the number of the collective before it.
+    if first["is_p2p"] or (operation == "coalesced" and entries[entries.index(first) - 1]["is_p2p"]):
         return Wait(operation.split()[0])
     entered = {entry["process_group"][0]: entry["collective_seq_id"] for entry in entries if not entry["is_p2p"]}
     group, timeout = first["process_group"][0], first["timeout_ms"] / 1000
