@@ -61,7 +61,8 @@ class Stamp:
         tensors = [each for each in leaves(arguments) if isinstance(each, torch.Tensor) and _is_tokens(each)]
         self._copies = [tensor.to_dense().to("cpu", non_blocking=True, copy=True) for tensor in tensors]
         devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
-        self._events = [torch.accelerator.current_stream(device).record_event() for device in devices]
+        # Not a `torch.Event`, which opens a context on GPU 0 if another thread collects it.
+        self._events = [torch.get_device_module(device).current_stream(device).record_event() for device in devices]
 
     @functools.cached_property
     def digest(self) -> bytes:

@@ -88,7 +88,7 @@ def _enter(rank: int, module: nn.Module, args: object) -> None:
 
 
 def _leave(is_sent: bool, module: nn.Module, args: object, output: object) -> None:
-    """Every rank gets what leaves a stage, and runs the code between the parts."""
+    """Any rank may get what leaves a stage, and all run the code between the parts."""
     tracker().stage = None
     for block in blocks_of(torch_private.leaves(output)) if is_sent else ():
         block.stage = None
