@@ -1,6 +1,7 @@
 """shardfit beside Accelerate, hand-written FSDP2, transformers' distributed loading and DeepSpeed, on the same work.
 
-Rows: 1 host memory, 2 load time, 3 bytes read, 4 zero3 step, 5 replicate step, 6 start to exit, 7 commands, 8 growth.
+Rows: 1 host memory, 2 load time, 3 bytes read, 4 zero3 step, 5 replicate step, 6 start to exit, 7 commands, 8 growth,
+14 a pipeline's token.
 The exit code is 1 if a run failed or a peer's results differ from shardfit's. A missed target is not a failure.
 """
 
@@ -26,7 +27,7 @@ def positive(text):
 def parse(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--rows", nargs="+", type=int, choices=range(1, 9), default=list(range(1, 9)), help="(default: all)")
+    add("--rows", nargs="+", type=int, choices=table.NUMBERS, default=table.NUMBERS, help="(default: all)")
     add("--cases", nargs="+", choices=ROWS, default=list(ROWS), help="of row 1 (default: all)")
     add("--sides", nargs="+", choices=sides.NAMES, default=list(sides.NAMES), help="(default: all)")
     add("--rounds", type=positive, metavar="N", help="(default: 3, or 1 with --quick)")

@@ -23,6 +23,7 @@ _METHODS = {
     6: "the launcher's wall time, with no layout and no budget given.",
     7: "the wall time of the installed command; each round gives the median of its repeats.",
     8: "the load of row 2 and the memory of row 1. The ratio is their growth over that of the checkpoint in bytes.",
+    14: "the time of `generate` over its 32 tokens, in float32. The pipeline and one of its ranks alone take turns.",
 }
 
 
@@ -103,6 +104,13 @@ def _growth(record):
             yield _line(f"{measure}: {about}", pair, pair[1], 1, "the checkpoint's growth", grown["checkpoint_mib"])
 
 
+def _two_stages(record):
+    if about := _about(record, "two stages"):
+        seconds = partial(figure, record, "two stages", OURS, unit="s")
+        pair = [seconds("seconds"), seconds("alone", name="one process")]
+        yield _line(f"A token from a pipeline of two stages: {about}", pair, pair[1], 1.15, "one process")
+
+
 def _notes(record):
     for peer in record.missing:
         yield f"- {NAMES[peer]} is not installed, and was skipped."
@@ -137,4 +145,6 @@ _ROWS = {
     6: partial(_times, work="script", measure="Start to exit", targets={"accelerate": 1.1}),
     7: _commands,
     8: _growth,
+    14: _two_stages,
 }
+NUMBERS = list(_ROWS)

@@ -58,6 +58,8 @@ def groups(rows, cases, chosen, setup):
     if 8 in rows and OURS in chosen:
         yield [partial(idle, OURS, setup, "growth idle", setup.ranks)]
         yield [partial(growth, setup, *pair) for pair in setup.growth_models.items()]
+    if 14 in rows and len(setup.gpus) != 1:
+        yield each(two_stages, among=[])
 
 
 def idles_as(side):
@@ -126,6 +128,12 @@ def growth(setup, what, model):
     run = sides.watched(OURS, setup.ranks, [SCRIPTS / "load.py", OURS, setup.device, folder], setup, ZERO3)
     about = f"{model}, {setup.ranks} ranks"
     return _reading(f"growth {what}", OURS, about, run, peak_mib=run.peak_mib, **_extent(folder))
+
+
+def two_stages(side, setup):
+    model = setup.sized("medium")
+    run = sides.timed(side, 2, [SCRIPTS / "two_stages.py", setup.device, checkpoint(model)], setup, ["--no-patch"])
+    return _reading("two stages", side, f"{model}, one prompt", run)
 
 
 def _reading(work, side, about, run, has_proof=True, **values):
