@@ -6,7 +6,7 @@ from harness.cases import ROWS
 from harness.figures import Figure, above, figure, judge
 from harness.readings import TOLERANCE
 from harness.sides import NAMES, OURS, PEERS, TUNED
-from harness.trials import COMMANDS, idles_as
+from harness.trials import COMMANDS, PLAIN_LOOP, idles_as
 
 _METHODS = {
     1: "the peak of the anonymous and shared pages of the launcher and its ranks, less that of the same side's idle "
@@ -23,6 +23,9 @@ _METHODS = {
     6: "the launcher's wall time, with no layout and no budget given.",
     7: "the wall time of the installed command; each round gives the median of its repeats.",
     8: "the load of row 2 and the memory of row 1. The ratio is their growth over that of the checkpoint in bytes.",
+    9: "the median step after warm-up, under a ZeRO-2 config with `offload_optimizer`, with so few tokens that it is "
+    "mostly the optimizer's. The plain loop casts the gradients, clips, steps torch's fused AdamW and casts back, with "
+    "the heap of row 4; the notes call it FSDP2. DeepSpeed steps its CPU Adam. Losses are divided by 200 to compare.",
     14: "the time of `generate` over its 32 tokens, in float32. The pipeline and one of its ranks alone take turns.",
 }
 
@@ -104,6 +107,13 @@ def _growth(record):
             yield _line(f"{measure}: {about}", pair, pair[1], 1, "the checkpoint's growth", grown["checkpoint_mib"])
 
 
+def _offloaded_step(record):
+    if about := _about(record, work := "offloaded step"):
+        seconds = partial(figure, record, work, key="seconds", unit="s")
+        for theirs, target in ((seconds(PLAIN_LOOP, name="a plain loop"), 1.2), (seconds("deepspeed"), 1)):
+            yield _line(f"Step, offloaded optimizer: {about}", [seconds(OURS), theirs], theirs, target, theirs.name)
+
+
 def _two_stages(record):
     if about := _about(record, "two stages"):
         seconds = partial(figure, record, "two stages", OURS, unit="s")
@@ -145,6 +155,7 @@ _ROWS = {
     6: partial(_times, work="script", measure="Start to exit", targets={"accelerate": 1.1}),
     7: _commands,
     8: _growth,
+    9: _offloaded_step,
     14: _two_stages,
 }
 NUMBERS = list(_ROWS)

@@ -19,6 +19,7 @@ from harness.sides import OURS, SCRIPTS, TUNED
 
 ZERO3 = ("--layout", "zero3")
 COMMANDS = ("--help", "config", "explain")
+PLAIN_LOOP = "fsdp2"  # the side whose launcher and heap the plain loop of row 9 has
 _REPEATS = 3  # of a command, in each round
 _LOG = """\
 Loading weights:  40%|####      | 116/291 [00:21<00:32]
@@ -58,6 +59,8 @@ def groups(rows, cases, chosen, setup):
     if 8 in rows and OURS in chosen:
         yield [partial(idle, OURS, setup, "growth idle", setup.ranks)]
         yield [partial(growth, setup, *pair) for pair in setup.growth_models.items()]
+    if 9 in rows:
+        yield each(offloaded_step, among=[PLAIN_LOOP, "deepspeed"])
     if 14 in rows and len(setup.gpus) != 1:
         yield each(two_stages, among=[])
 
@@ -105,6 +108,15 @@ def step(side, setup, layout):
     run = sides.timed(side, setup.ranks, job, setup, ("--layout", layout), "steps")
     about = f"{setup.step_model}, {setup.ranks} ranks, {batch[0]} x {batch[1]} tokens each"
     return _reading(f"step {layout}", side, about, run)
+
+
+def offloaded_step(side, setup):
+    model = "tiny" if setup.quick else "medium" if setup.gpus else "small"
+    run = sides.timed(side, 1, [SCRIPTS / "offload_step.py", side, setup.device, checkpoint(model)], setup, aim="steps")
+    reading = _reading("offloaded step", side, f"{model}, bfloat16, 1 rank, 4 tokens", run)
+    if side == "deepspeed" and reading.state == "failed" and re.search("Error building|Ninja is required", run.output):
+        reading.state, reading.note = "unable", "its CPU Adam does not build here"
+    return reading
 
 
 def whole_script(side, setup):

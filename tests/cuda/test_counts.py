@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from accelerate import DeepSpeedPlugin
 from accelerate.utils import GradScalerKwargs
 from support.nets import Net
 from support.rank import start_afresh
@@ -13,7 +14,7 @@ import shardfit
 
 # Each step would read the full copies that an earlier test's model still has.
 pytestmark = [pytest.mark.gpu, pytest.mark.empty_gpus]
-UNITS, BLOCKS, WEIGHTS = 4, 3, 21  # of Net. Its one scalar weight stays whole, and has an all-reduce of its own
+UNITS, BLOCKS = 4, 3  # of Net. Its one scalar weight stays whole, and has an all-reduce of its own
 # A gathering and a reduction for each unit. zero3 gathers the blocks again for the backward pass.
 COLLECTIVES = {"replicate": 1, "zero2": 2 * UNITS + 1, "zero3": 2 * UNITS + BLOCKS + 1}
 every_layout = pytest.mark.parametrize("layout", COLLECTIVES)
@@ -77,9 +78,34 @@ def test_fp16_waits_once_for_the_overflow_flag_as_accelerate_does(layout):
 
 @pytest.mark.on_ranks(2)
 @every_sharded_layout
-def test_offload_waits_once_for_each_gradient(layout):
-    """Host memory is not pinned. The scalar weight also comes back from its step on the host."""
-    assert_step(shardfit.Accelerator(layout=layout, offload="cpu"), Step(COLLECTIVES[layout], 1, WEIGHTS))
+def test_offload_waits_only_for_the_scalar_weight(layout):
+    assert_step(shardfit.Accelerator(layout=layout, offload="cpu"), Step(COLLECTIVES[layout], 1, 1))
+
+
+@pytest.mark.on_ranks(2)
+@pytest.mark.parametrize("offload", ["optimizer", "param", "replicate"])
+def test_the_waits_of_an_offloaded_step_do_not_grow_with_the_depth(offload):
+    """Each step accumulates two batches. Under a DeepSpeed config it clips too."""
+
+    def waits(blocks):
+        start_afresh()
+        settings = {"layout": "replicate", "offload": "cpu"}
+        if offload != "replicate":
+            config = {"zero_optimization": {"stage": 3, f"offload_{offload}": {"device": "cpu"}}}
+            settings = {"deepspeed_plugin": DeepSpeedPlugin(hf_ds_config={**config, "bf16": {"enabled": True}})}
+        accelerator = shardfit.Accelerator(gradient_accumulation_steps=2, **settings)
+        model = torch.nn.Sequential(*(torch.nn.Linear(7, 7) for _ in range(blocks)))
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        counts = []
+        for x in batches(accelerator, (4, 7), steps=4):
+            counts.append(report())
+            with accelerator.accumulate(model):
+                accelerator.backward(model(x).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+        return {name: report()[name] - counts[2][name] for name in Step._fields[1:]}
+
+    assert waits(32) == waits(4)
 
 
 @pytest.mark.on_ranks(2)

@@ -54,7 +54,7 @@ def test_the_loss_scale_reaches_the_host_by_copies_that_block(layout, fused):
 
     def checked(tensor, *args, **kwargs):
         result = to(tensor, *args, **kwargs)
-        assert not (kwargs.get("non_blocking") and tensor.is_cuda and result.is_cpu)
+        assert not (kwargs.get("non_blocking") and tensor.is_cuda and result.is_cpu and not tensor.ndim)
         return result
 
     def script(accelerator):
@@ -70,6 +70,29 @@ def test_the_loss_scale_reaches_the_host_by_copies_that_block(layout, fused):
 
     handlers = [GradScalerKwargs(init_scale=64)]
     same_as_ddp(script, layout, tolerance=1e-3, ours=OFFLOAD, mixed_precision="fp16", kwargs_handlers=handlers)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_shards_are_pinned_and_a_gradient_that_is_kept_is_not_overwritten(hooked):
+    def script(accelerator):
+        model, kept, seen, addresses = Net(), [], [], set()
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        up, down = model.module.blocks[1].up.weight, model.module.blocks[1].down.weight
+        if hooked:
+            up.register_post_accumulate_grad_hook(lambda weight: seen.append(weight.grad.shape))
+        for x in batches(accelerator, (4, 7)):
+            for part in x.chunk(2):
+                accelerator.backward(square(model, part))
+            kept.append(up.grad)
+            addresses.add(local_shards.held(down.grad).data_ptr())
+            if isinstance(accelerator, shardfit.Accelerator):
+                assert all(local_shards.held(tensor).is_pinned() for tensor in (up, down, down.grad))
+                assert len(addresses) == 1
+            optimizer.step()
+            optimizer.zero_grad()
+        yield kept, len(seen), model.state_dict()
+
+    same_as_ddp(script, "zero3", ours=OFFLOAD)
 
 
 def test_sft_with_an_untied_head(checkpoints, tmp_path):

@@ -48,5 +48,6 @@ QUICK = (
     "test_source.py",
     "torch_private/",
     "train/test_activation_offload.py",
+    "train/test_host_step.py",
     "train/test_optimizers.py::test_optimizers",
 )

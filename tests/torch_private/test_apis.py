@@ -508,3 +508,17 @@ def test_a_custom_backward_runs_outside_a_pass():
 
     output, _ = Pair.apply(torch.ones(1, requires_grad=True))
     assert private.run_custom_backward(output.grad_fn, {1: 5}) == (None, 5)
+
+
+def test_an_optimizers_step_and_its_hooks():
+    weight, calls = nn.Parameter(torch.ones(1)), []
+    optimizer, weight.grad = torch.optim.SGD([weight], lr=1), torch.ones(1)
+    optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
+    optimizer.register_step_post_hook(lambda *_: calls.append("last"))
+    private.prepend_step_post_hook(optimizer, lambda *_: calls.append("first"))
+    assert private.has_own_step(optimizer)
+    assert private.count_step_pre_hooks(optimizer) == 1
+    private.step_without_hooks(optimizer)
+    assert (weight.item(), calls) == (0, [])
+    optimizer.step()
+    assert calls == ["before", "first", "last"]

@@ -2,6 +2,7 @@
 
 import hashlib
 import zlib
+from collections.abc import Sequence
 
 import torch
 
@@ -11,11 +12,23 @@ from shardfit.distributed.ranks import communicator
 _ROW_WORDS = 1021
 
 
-@torch.no_grad()
 def fingerprint(tensor: torch.Tensor) -> int:
     """Of the type, the shape and the bits. Only the sums of the rows and columns of its words leave the device."""
-    if not communicator().compares_values:
-        return 0
+    return fingerprints([tensor])[0]
+
+
+@torch.no_grad()
+def fingerprints(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Of tensors on one device, for which the host waits once."""
+    if not tensors or not communicator().compares_values:
+        return [0] * len(tensors)
+    kinds, sums = zip(*map(_summary, tensors), strict=True)
+    on_host = (torch.cat(sums) if sums[1:] else sums[0]).cpu().split(list(map(len, sums)))
+    summaries = (kind.encode() + own.numpy().tobytes() for kind, own in zip(kinds, on_host, strict=True))
+    return [int.from_bytes(hashlib.blake2b(summary, digest_size=8).digest()) for summary in summaries]
+
+
+def _summary(tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
     values = tensor.as_plain_tensor() if hasattr(tensor, "as_plain_tensor") else tensor.detach()
     values = values.to_dense().resolve_conj().resolve_neg().contiguous()
     if values.storage_offset() * values.itemsize % 4:
@@ -26,8 +39,7 @@ def fingerprint(tensor: torch.Tensor) -> int:
         flat[:end].view(torch.int32).view(-1, _ROW_WORDS).sum(dimension, dtype=torch.int32).view(torch.uint8)
         for dimension in ((0, 1) if end else ())
     ]
-    summary = f"{values.dtype}{values.shape}".encode() + torch.cat([*sums, flat[end:]]).cpu().numpy().tobytes()
-    return int.from_bytes(hashlib.blake2b(summary, digest_size=8).digest())
+    return f"{values.dtype}{values.shape}", torch.cat([*sums, flat[end:]])
 
 
 def digest(*plain_data: object) -> int:

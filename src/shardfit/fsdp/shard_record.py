@@ -51,6 +51,7 @@ class ShardRecord:
     tied: tuple["weakref.ref[ShardRecord]", str] | None = None  # `.data =` gave it the same memory, and at what line
     is_used_outside: bool = False  # its unit, so that its gradient may come in several parts
     sync: Any = None  # the `GradientSync` of its model
+    gradient_arrives: torch.Event | None = None  # after it, an offloaded weight's gradient is on the host
     gradient_of: "ShardRecord | None" = None
     unsynced: str | None = None  # why DDP would have this gradient differ between the ranks
 

@@ -70,6 +70,7 @@ class ShardServer:
         self._next_request = 1
         self._staging: dict[torch.device, _Staging] = {}
         self._written: Any = None  # the device's last write
+        self.has_pinned_shards = False  # which a GPU may still be reading for a pass that has returned
         self.writer: object | None = None
         self.writes = 0  # that are complete; the same on all ranks
         self.when_outdated: list[Callable[[], None]] = []
@@ -105,6 +106,8 @@ class ShardServer:
     def begin_write(self, writer: object, is_agreed: bool = False) -> None:
         """`is_agreed` if all ranks have just passed a store barrier."""
         self.end_failed_step()
+        if self.has_pinned_shards:
+            torch.accelerator.current_stream().record_event().synchronize()
         if self.writer == writer:  # its last one ended in an exception
             self.end_write(writer)
         if self.writer is None:

@@ -103,6 +103,9 @@ class ShardedParameter(ShardedTensor):
         if torch.compiler.is_dynamo_compiling():
             gradient = _uncompiled(getattr, self, "grad")
             return gradient
+        if event := self.record.gradient_arrives:
+            event.synchronize()
+            self.record.gradient_arrives = None
         with torch_private.without_subclass_functions():
             gradient = super().grad
         if isinstance(gradient, DTensor) and not isinstance(gradient, ShardedParameter):

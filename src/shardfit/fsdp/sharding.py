@@ -18,6 +18,7 @@ from shardfit.fsdp import full_copies, local_shards
 from shardfit.fsdp.gloo_collectives import forgo_overlap, uses_in_place_collectives
 from shardfit.fsdp.gradients import average_stray_gradients
 from shardfit.fsdp.module_methods import adapt_methods, left_out_of_copies
+from shardfit.fsdp.offloaded_shards import OffloadedShards
 from shardfit.fsdp.shard_record import ShardRecord
 from shardfit.fsdp.shard_server import shard_server
 from shardfit.fsdp.sharded_parameter import ReplacedParameter, ShardedParameter, current, patch_torch
@@ -70,7 +71,8 @@ def _shard(model: nn.Module, how: Sharding, done: Callable[[int], None]) -> None
         take_apart(parameter, places[0][0])
     wrapping = find_units(model, how.ranks_may_diverge)
     _add_scales(wrapping.units, slots)
-    shards = _load_shards(model, how, done)
+    offloaded = OffloadedShards(how.mesh, how.device) if how.plan.shards_on_host else None
+    shards = _load_shards(model, how, offloaded, done)
     name = shard_server().offer(model, {str(number): shard for number, shard in enumerate(shards.values())})
     # Besides the loose weights, those that were added inside the units of a model that was sharded earlier.
     for parameter in shards.keys() - {parameter for unit in wrapping.units for parameter in unit.parameters}:
@@ -95,6 +97,8 @@ def _shard(model: nn.Module, how: Sharding, done: Callable[[int], None]) -> None
         hooks = UnitHooks(unit.module, unit.is_root, keep, finish, names[unit.module], everything)
         weights = [(shards[parameter], slots[parameter]) for parameter in unit.parameters]
         _fully_shard(unit, weights, how, keep)
+        if offloaded and weights:
+            offloaded.attach(unit.module, [shard for shard, _ in weights])
         if in_place := uses_in_place_collectives(how.device):
             forgo_overlap(unit.module)
         hooks.attach(weights, unused, in_place)
@@ -155,15 +159,20 @@ def _to_shard(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
     return named
 
 
-def _load_shards(model: nn.Module, how: Sharding, done: Callable[[int], None]) -> dict[nn.Parameter, ShardedParameter]:
+def _load_shards(
+    model: nn.Module, how: Sharding, offloaded: OffloadedShards | None, done: Callable[[int], None]
+) -> dict[nn.Parameter, ShardedParameter]:
     """Each original parameter is emptied as soon as its shard exists. Shards from files are read last."""
-    mesh, device = how.mesh, torch.device("cpu") if how.plan.shards_on_host else how.device
-    named = _to_shard(model)
+    mesh, named = how.mesh, _to_shard(model)
+    weights = [parameter for _, parameter in named]
+    if offloaded:
+        empty = offloaded.empty_shards(weights)
+    else:
+        empty = (local_shards.empty_shards(weight, mesh, how.device) for weight in weights)
     shards, reads = {}, []
     for (name, parameter), from_files in zip(named, _same_source_everywhere(model, named), strict=True):
-        source = unread_source(parameter)
+        source, values = unread_source(parameter), next(empty)
         if source and from_files:
-            values = local_shards.empty_shards(parameter, mesh, device)
             start = local_shards.own_range(len(parameter), mesh).start if parameter.ndim else 0
             reads.append((torch_private.local_tensor(values), source, start))
         else:  # the script made or changed it, so rank 0's is the one that counts, as under DDP
@@ -171,7 +180,7 @@ def _load_shards(model: nn.Module, how: Sharding, done: Callable[[int], None]) -
             if dist.get_rank() == 0:
                 full.copy_(parameter.detach())
             dist.broadcast(full.view(-1).view(torch.uint8), src=0)
-            values = local_shards.cut(full, mesh, device)
+            torch_private.local_tensor(values).copy_(local_shards.local_rows(full, mesh))
             done(torch_private.local_tensor(values).nbytes if source else 0)
         shards[parameter] = _take_over(parameter, values, name, how.device)
     # Reading between the steps above would push their code out of the processor's caches, and triple their time.
@@ -246,7 +255,7 @@ def _fully_shard(unit: Unit, weights: list[tuple[ShardedParameter, Slots]], how:
         reshard_after_forward=not keep,
         ignored_params=ignored,
         mp_policy=MixedPrecisionPolicy(how.gather_dtype, how.reduce_dtype),
-        # Pinning would round each shard up to a power of two, and copy it once more.
+        # `OffloadedShards` has pinned them. FSDP would round each up to a power of two.
         offload_policy=CPUOffloadPolicy(pin_memory=False) if how.plan.shards_on_host else OffloadPolicy(),
     )
     # transformers and PEFT look models up by the name of their class, and save it.

@@ -4,6 +4,7 @@ from shardfit.torch_private.fakes import *  # noqa: F403
 from shardfit.torch_private.fsdp import *  # noqa: F403
 from shardfit.torch_private.groups import *  # noqa: F403
 from shardfit.torch_private.modules import *  # noqa: F403
+from shardfit.torch_private.optimizers import *  # noqa: F403
 from shardfit.torch_private.saved_inputs import *  # noqa: F403
 from shardfit.torch_private.saved_tensors import *  # noqa: F403
 from shardfit.torch_private.tensors import *  # noqa: F403

@@ -1,5 +1,6 @@
 """DTensors, and the state of a unit that FSDP2 has sharded."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from shardfit.patching.patcher import Patcher
+from shardfit.torch_private.fakes import with_local_shard
 
 HOLDER = "_fsdp_parameter"  # the attribute of a DTensor that leads to FSDP's record of it
 
@@ -41,14 +43,57 @@ def dispatch_copies_to(patcher: Patcher, subclass: Any, is_wanted: Callable[[Any
 
 
 def adopt_shards(unit: Any) -> None:
-    """Have FSDP take the DTensors that are now in the unit, for good. It may pad their shards, in new memory."""
+    """Have FSDP take the DTensors that are now in the unit, for good. It may pad their shards, in new memory.
+
+    A shard stays where it is if its storage already has the padded size.
+    """
     if group := unit._get_fsdp_state()._fsdp_param_group:
         for parameter in group.fsdp_params:
+            local = getattr(parameter._module_info.module, parameter._module_info.param_name)._local_tensor
+            padded = parameter.padded_sharded_param_size.numel()
+            if local.numel() < padded and local.untyped_storage().nbytes() == padded * local.itemsize:
+                parameter._sharded_param_data = local.as_strided((padded,), (1,), 0)
             parameter.reset_sharded_param()
             parameter._post_load_hook_handle.remove()
             vars(parameter.sharded_param)[HOLDER] = weakref.ref(parameter)
         group._reset_sharded_params = True
         group._validate_cpu_offload_params = lambda: None  # an offloaded shard reports the GPU
+
+
+def offload_gradients_with(unit: Any, offload: Callable[[Any, torch.Tensor, Any], tuple[torch.Tensor, Any]]) -> None:
+    """In place of FSDP's copies to the host, on the stream that has reduced the gradients.
+
+    `offload` is given a weight, the rows of its new gradient, and those of the gradient that it has, or None. It
+    returns the rows of their sum, and an event that the backward pass waits for at its end, or None. A weight with a
+    hook that reads its gradient at once keeps FSDP's copy, which blocks.
+    """
+    group = unit._get_fsdp_state()._fsdp_param_group
+    original = group.post_backward
+
+    def to_sharded_dtensor(parameter: Any, earlier: Any, gradient: torch.Tensor) -> Any:
+        so_far = None if earlier is None else earlier._local_tensor
+        rows, parameter.grad_offload_event = offload(parameter.sharded_param, gradient, so_far)
+        return with_local_shard(parameter.sharded_param, rows) if earlier is None else earlier
+
+    def post_backward(*unused: object) -> None:
+        taken = [(each, each.sharded_param.grad) for each in group.fsdp_params if not _has_hooks(each.sharded_param)]
+        for parameter, earlier in taken:
+            parameter.offload_to_cpu, parameter.sharded_param.grad = False, None
+            parameter.to_sharded_dtensor = functools.partial(to_sharded_dtensor, parameter, earlier)
+        try:
+            original(*unused)
+        finally:
+            for parameter, earlier in taken:
+                parameter.offload_to_cpu = True
+                del parameter.to_sharded_dtensor
+                if earlier is not None:
+                    parameter.sharded_param.grad = earlier
+
+    group.post_backward = post_backward
+
+
+def _has_hooks(weight: Any) -> bool:
+    return bool(weight._post_accumulate_grad_hooks)
 
 
 def gather_without_cast(dtensor: Any) -> None:

@@ -30,7 +30,7 @@ from shardfit.spec.frames import script_line
 from shardfit.train import step_checks
 
 # These update each element on its own, so they run on the rank's rows. Any other optimizer gathers what it asks for.
-_ELEMENTWISE = (
+ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.RMSprop, optim.Adagrad, optim.Adadelta),
 )
@@ -99,7 +99,7 @@ def follow_weights(optimizer: optim.Optimizer) -> None:
             if isinstance(weight, ReplacedParameter):
                 shard = group["params"][index] = current(weight)
                 if state := optimizer.state.pop(weight, None):
-                    optimizer.state[shard] = _cut_state(state, shard)
+                    optimizer.state[shard] = cut_state(state, shard)
 
 
 def give_full_state_dicts(optimizer: optim.Optimizer, offloaded: bool = False) -> None:
@@ -147,7 +147,7 @@ def _before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     shard_server().end_failed_step()
     step_checks.barrier_before_step(optimizer, weights := weights_of(optimizer))
     shard_server().begin_write(writer := weakref.ref(optimizer), is_agreed=True)
-    step = activity().step = Step(_frame_of_step(), writer, type(optimizer) in _ELEMENTWISE, activity().step)
+    step = activity().step = Step(_frame_of_step(), writer, type(optimizer) in ELEMENTWISE, activity().step)
     if step.is_elementwise:
         _note_changes(optimizer)
         step_checks.move_scalars_to_rows(optimizer, weights)
@@ -185,10 +185,13 @@ def _require_averaged(optimizer: optim.Optimizer) -> None:
 
 
 def _note_changes(optimizer: optim.Optimizer) -> None:
-    """For an optimizer that writes straight to the rows."""
-    if type(optimizer) in _ELEMENTWISE or record_of(optimizer).is_adapted:
+    """For an optimizer that writes straight to the rows. `MasterWeights` notes its own writes to weights."""
+    record = record_of(optimizer)
+    if type(optimizer) in ELEMENTWISE or record.is_adapted:
+        masters = {id(vars(master)["master_of"]): master for master in record.master_weights}
         for weight in weights_of(optimizer):
-            for tensor in (weight, *optimizer.state.get(weight, {}).values()) if weight.grad is not None else ():
+            holder = masters.get(id(weight), weight)
+            for tensor in (holder, *optimizer.state.get(holder, {}).values()) if weight.grad is not None else ():
                 if isinstance(tensor, ShardedParameter):
                     full_copies.note_change(tensor.record, with_unit=False)
 
@@ -218,7 +221,7 @@ def weights_of(optimizer: optim.Optimizer) -> list[torch.Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
-def _cut_state(state: dict[str, Any], weight: torch.Tensor) -> dict[str, Any]:
+def cut_state(state: dict[str, Any], weight: torch.Tensor) -> dict[str, Any]:
     def cut(name: str, value: Any) -> Any:
         value = value.host if isinstance(value, StateDictTensor) and isinstance(weight, ShardedParameter) else value
         if not isinstance(weight, ShardedParameter) or name in COUNTERS:
@@ -244,6 +247,6 @@ def _cut_loaded_state(optimizer: optim.Optimizer, saved: dict[str, Any]) -> None
     indexes = [index for group in saved["param_groups"] for index in group["params"]]
     weights = dict(zip(indexes, weights_of(optimizer), strict=False))  # torch itself names a mismatch
     saved["state"] = {
-        index: _cut_state(state, weights[index]) if index in weights else state
+        index: cut_state(state, weights[index]) if index in weights else state
         for index, state in saved["state"].items()
     }

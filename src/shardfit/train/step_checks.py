@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import optim
 
-from shardfit.distributed.fingerprint import digest, fingerprint
+from shardfit.distributed.fingerprint import digest, fingerprints
 from shardfit.distributed.store_barrier import vote
 from shardfit.fsdp import full_copies, local_shards
 from shardfit.fsdp.activity import Step
@@ -45,7 +45,7 @@ def require_same_writes(step: Step) -> None:
 
 def require_same_replicas(weights: list[torch.Tensor]) -> None:
     """Of replicated weights whose masters are cut over the ranks, so that each rank steps some rows for all."""
-    marks = [fingerprint(tensor) for weight in weights for tensor in (weight, weight.grad) if tensor is not None]
+    marks = fingerprints([tensor for weight in weights for tensor in (weight, weight.grad) if tensor is not None])
     if not vote("step an offloaded optimizer", digest(marks)):
         raise ShardfitError(
             f"{script_line()} steps an optimizer whose weights or gradients differ between the ranks, as after "

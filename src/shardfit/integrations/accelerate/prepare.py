@@ -98,10 +98,10 @@ def place_models(
     ranks.communicator().report(Expected(plan.layout, peaks, choice.remark))
 
     _join_group_for_offload(plan, device)
-    if plan.offload != "none":
-        return_freed_memory()
-    elif is_host(device):
+    if is_host(device):
         heap.before_loading(plan.sharding.sharded, choice.need.load)
+    elif plan.offload != "none":
+        return_freed_memory()
     _apply(accelerator, models, decision, request, policy)
     weights = sum(weight.numel() * weight.element_size() for model in models for weight in model.parameters())
     heap.after_loading(weights, request.host_memory, local_ranks)
@@ -121,7 +121,7 @@ def give_masters(
         patch_torch()  # the master weights are sharded, also those of a replicated model
         optimizers.watch_every_optimizer()
         optimizers.give_full_state_dicts(optimizer, offloaded=True)
-    return MasterWeights(optimizer, policy.masters, offload, mesh)
+    return MasterWeights(optimizer, policy.masters, offload, mesh, device)
 
 
 def _join_group_for_offload(plan: ParallelPlan, device: torch.device) -> None:

@@ -116,21 +116,38 @@ class Stepper:
             self._step(scale)
 
     def _step(self, scale: float) -> None:
+        if self._masters and self._masters.can_scale(self.optimizer):
+            self._step_in_one_pass(self._masters, scale)
+        else:
+            self._step_on_gradients(scale)
+        self.optimizer.zero_grad()
+        overflow = vars(self.optimizer)["overflow"]
+        if self._scaler:
+            self._scaler.update(overflow)
+        if self.scheduler and not overflow:
+            self.scheduler.step()
+
+    def _step_in_one_pass(self, masters: MasterWeights, scale: float) -> None:
+        norm = masters.gradient_norm(self.optimizer) / scale
+        if self._accepts(norm):  # with the coefficient of torch's clipping
+            masters.step_scaled(
+                self.optimizer, (min(self._clipping / (norm + 1e-6), 1) if self._clipping else 1) / scale
+            )
+
+    def _step_on_gradients(self, scale: float) -> None:
         optimizer = self.optimizer
         with self._masters.standing_in(optimizer) if self._masters else contextlib.nullcontext():
             gradients = [weight.grad for weight in weights_of(optimizer) if weight.grad is not None]
             for gradient in gradients if scale != 1 else ():
                 local_shards.held(gradient).div_(scale)
-            # Every rank gets the same norm, so an overflow on one skips the step on all.
-            self.norm = clip_by_norm(gradients, self._clipping or math.inf, 2).item() if gradients else 0.0
-            overflow = vars(optimizer)["overflow"] = self._skips_overflow and not math.isfinite(self.norm)
-            if not overflow:
+            if self._accepts(clip_by_norm(gradients, self._clipping or math.inf, 2).item() if gradients else 0.0):
                 optimizer.step()
-        optimizer.zero_grad()
-        if self._scaler:
-            self._scaler.update(overflow)
-        if self.scheduler and not overflow:
-            self.scheduler.step()
+
+    def _accepts(self, norm: float) -> bool:
+        """Every rank has the same norm, so an overflow on one skips the step on all."""
+        overflow = self._skips_overflow and not math.isfinite(norm)
+        self.norm, vars(self.optimizer)["overflow"] = norm, overflow
+        return not overflow
 
 
 class _Scaler:

@@ -1,0 +1,76 @@
+"""The local shards of a model's weights and gradients, where they lie off the device.
+
+FSDP would round each pinned shard up to a power of two, allocate each gradient anew, and wait for every copy of a
+gradient that accumulates. Here a gradient goes to a buffer that lasts, on the stream that has reduced it. To
+accumulate, the earlier sum goes up, is added to on the device, and comes back on that stream. So the host waits only at
+the end of the backward pass, or when something asks for a gradient that is on its way.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from shardfit import torch_private
+from shardfit.distributed.devices import is_host
+from shardfit.distributed.ranks import shard_dimension
+from shardfit.fsdp import local_shards
+from shardfit.fsdp.shard_record import ShardedTensor, ShardRecord
+from shardfit.fsdp.shard_server import shard_server
+from shardfit.offload.pinned_tensors import pinned_like
+
+
+class OffloadedShards:
+    def __init__(self, mesh: DeviceMesh, device: torch.device) -> None:
+        self._mesh, self._device = mesh, device
+        self._units: list[list[ShardedTensor]] = []
+        # For each weight: its gradient's buffer, and how many tensors use that storage when no gradient does.
+        self._buffers: dict[ShardRecord, tuple[torch.Tensor, int]] = {}
+        shard_server().has_pinned_shards |= device.type != "cpu"
+
+    def empty_shards(self, weights: Sequence[torch.Tensor]) -> Iterator[DTensor]:
+        """For each weight in turn. The rows are followed by FSDP's padding, or it would copy them elsewhere."""
+        count = self._mesh.size(shard_dimension(self._mesh))
+        shapes = [(-(-len(w) // count), *w.shape[1:]) if w.ndim else () for w in weights]
+        likes = [torch.empty(shape, dtype=w.dtype, device="meta") for shape, w in zip(shapes, weights, strict=True)]
+        for weight, padded in zip(weights, self._allocate(likes), strict=True):
+            rows = padded[: len(local_shards.own_range(len(weight), self._mesh))] if weight.ndim else padded
+            yield local_shards.as_shards(rows.detach(), weight.shape, self._mesh)
+
+    def attach(self, unit: Any, shards: Sequence[ShardedTensor]) -> None:
+        """Call after `fully_shard`, and before anything else wraps the unit's reduction."""
+        self._units.append(list(shards))
+        if not is_host(self._device):
+            torch_private.offload_gradients_with(unit, self._offload_gradient)
+
+    def _allocate(self, likes: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+        return pinned_like(likes, self._device)
+
+    def _offload_gradient(
+        self, shard: ShardedTensor, gradient: torch.Tensor, earlier: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Event | None]:
+        """Returns the rows that will hold the sum, and the event after which they do."""
+        if earlier is None:
+            rows = self._buffer_for(shard, gradient)
+        else:
+            rows, gradient = earlier, gradient.add_(earlier.to(gradient.device, non_blocking=True))
+        rows.copy_(gradient, non_blocking=True)
+        if gradient.is_cpu:
+            return rows, None
+        shard.record.gradient_arrives = torch.accelerator.current_stream(gradient.device).record_event()
+        return rows, shard.record.gradient_arrives
+
+    def _buffer_for(self, shard: ShardedTensor, gradient: torch.Tensor) -> torch.Tensor:
+        if shard.record in self._buffers and self._buffers[shard.record][0].dtype != gradient.dtype:
+            self._buffers.clear()  # the script has cast the model
+        if shard.record not in self._buffers:  # those of all trained weights at once, which pack better
+            trained = (each for unit in self._units for each in unit if each.requires_grad or each is shard)
+            new = [each for each in trained if each.record not in self._buffers]
+            for each, buffer in zip(new, self._allocate(list(map(local_shards.held, new))), strict=True):
+                self._buffers[each.record] = buffer, torch_private.storage_users(buffer)
+        buffer, users = self._buffers[shard.record]
+        if torch_private.storage_users(buffer) > users:  # the script has kept an earlier gradient
+            return torch.empty_like(buffer)
+        return buffer.detach()
