@@ -25,6 +25,8 @@ def launch(desk, file, flags="", **inline):
         ({"stage": "auto"}, "zero2", "none"),
         ({"stage": 2, "cpu_offload": True}, "zero2", "optimizer"),
         ({"stage": 2, "offload_param": {"device": "nvme"}}, "zero2", "none"),
+        ({"stage": 2, "offload_optimizer": {"device": "nvme", "nvme_path": "/scratch"}}, "zero2", "optimizer-disk"),
+        ({"stage": 3, "offload_optimizer": {"device": "nvme"}, "offload_param": {"device": "cpu"}}, "zero3", "disk"),
         ({"stage": "3", "offload_param": {"device": "CPU"}, "prefetch_bucket_size": "5e8"}, "zero3", "all"),
         ({"stage": 3, "zero_hpz_partition_size": 8}, "hybrid", "none"),
         ({"stage": 3, "mics_shard_size": 4}, "hybrid", "none"),
@@ -35,6 +37,12 @@ def test_layout_and_offload(desk, zero, layout, offload):
     assert (training.style, training.plan.layout, training.plan.offload) == ("deepspeed", layout, offload)
     again = read_deepspeed(training.deepspeed, "the job").spec
     assert (again.plan.layout, again.plan.offload) == (layout, offload)
+
+
+@pytest.mark.parametrize(("device", "path"), [("nvme", "/scratch"), ("cpu", None)])
+def test_an_nvme_path_counts_only_where_it_is_in_use(desk, device, path):
+    flags = f"--cpu --use_deepspeed --offload_optimizer_device {device} --offload_optimizer_nvme_path /scratch"
+    assert read_deepspeed(desk.launch(flags).training.deepspeed, "the job").spec.nvme_path == path
 
 
 @pytest.mark.parametrize("order", [list, reversed])
@@ -91,7 +99,6 @@ def test_the_file_is_looked_for_in_the_working_folder_and_then_beside_the_config
         (STAGE2, "", {"zero_stage": 3}, ["zero_stage: 3", "zero_optimization.stage: 2"]),
         (STAGE2, "", {"offload_optimizer_device": "cpu"}, ["offload_optimizer_device: cpu", "does not set"]),
         ({"zero_optimization": {"stage": 4}}, "", {}, ["stage: 4", "0 to 3"]),
-        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "", {}, ["NVMe"]),
         ({"zero_optimization": {"stage": 3, "zero_quantized_weights": True}}, "", {}, ["quantized"]),
         ({"zero_optimization": {"stgae": 3}}, "", {}, ["stgae", "stage"]),
         (STAGE2 | {"gradient_cliping": 1}, "", {}, ["Did you mean gradient_clipping?"]),

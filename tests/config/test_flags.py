@@ -57,7 +57,8 @@ def test_what_follows_the_script_is_the_scripts(desk, start):
         ("--device-memory 4,000MiB", 0, ["--device-memory", "comma"]),
         ("--cpu --num_processes 3 --device-memory 1GB,2GB", 0, ["2 sizes", "3 ranks"]),
         ("--layout zero33", 0, ["--layout", "Did you mean zero3?"]),
-        ("--offload nvme", 0, ["--offload", "none or cpu"]),
+        ("--offload nvme", 0, ["--offload", "none, cpu or disk"]),
+        ("--offload disk", 0, ["--offload disk", "--offload-dir"]),
         ("--recompute some", 0, ["--recompute", "none, all or a number of blocks"]),
         ("--num_processes 4", 2, ["--num_processes 4", "only 2 GPUs", "--num_processes 2"]),
         ("--num_processes 2", 0, ["--num_processes 2", "no GPU", "--cpu"]),
@@ -88,7 +89,6 @@ def test_what_follows_the_script_is_the_scripts(desk, start):
         ("--parallelism_config_tp_size 2", 0, ["tensor parallelism"]),
         ("--parallelism_config_cp_size 2", 0, ["context parallelism"]),
         ("--parallelism_config_sp_size 2", 0, ["sequence parallelism"]),
-        ("--cpu --use_deepspeed --offload_optimizer_device nvme", 0, ["NVMe"]),
     ],
 )
 def test_bad_flags(desk, flags, gpus, words):

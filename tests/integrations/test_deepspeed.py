@@ -201,5 +201,5 @@ def test_contradictions_name_both_sides():
         with_config(optimizer={"type": "AdamW"}).prepare(torch.optim.SGD(net().parameters()))
     with pytest.raises(shardfit.UsageError, match="no `optimizer` section"):
         with_config().prepare(DummyOptim(net().parameters()))
-    with pytest.raises(shardfit.UsageError, match="NVMe"):
-        DeepSpeedPlugin(zero_stage=3, offload_param_device="nvme")
+    with pytest.raises(shardfit.UsageError, match="did you mean nvme"):
+        DeepSpeedPlugin(zero_stage=3, offload_param_device="nvm")

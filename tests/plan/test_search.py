@@ -50,6 +50,14 @@ def test_offload_moves_the_state_to_the_host(model):
     assert outcome.devices[0].usage.peaks["step"]["weights"] == 0
 
 
+def test_offload_to_disk_has_its_bytes_and_its_traffic(model):
+    outcome = chosen(model, gpus="1xT4", layout="zero3", offload="disk", offload_dir="scratch", seq_len=16)
+    assert outcome.summary()["disk_peak_bytes"] == pytest.approx(4 * WEIGHTS, rel=0.001)
+    assert outcome.hosts[0].usage.peaks["step"]["optimizer"] < WEIGHTS / 4
+    # The step reads four copies and writes three. A gradient's pages are read and written. Each pass reads weights.
+    assert 10 * WEIGHTS < outcome.cost.disk_bytes <= 11 * WEIGHTS
+
+
 def test_a_frozen_model_adds_its_weights_alone(model):
     parts = chosen(model, model, frozen="1", layout="replicate", **JOB).devices[0].usage.peaks["step"]
     assert (parts["weights"], parts["gradients"]) == pytest.approx((2 * WEIGHTS, WEIGHTS), rel=0.001)

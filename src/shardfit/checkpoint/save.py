@@ -22,8 +22,9 @@ from shardfit.fsdp.private_copies import barrier_before_use
 from shardfit.fsdp.shard_server import shard_server
 from shardfit.fsdp.sharded_parameter import ShardedParameter
 from shardfit.fsdp.state_dict import full_only, make_full
+from shardfit.lazy.file_tensors import FileTensors
 from shardfit.models.adapter import adapter_for
-from shardfit.spec.errors import CheckpointError, UsageError
+from shardfit.spec.errors import CheckpointError, ShardfitError, UsageError
 from shardfit.spec.notices import announce
 from shardfit.train.optimizers import unwrapped, weights_of
 from shardfit.weights.manifest import NAME, Manifest, Stamp, stamp_of
@@ -110,6 +111,7 @@ def _save(prepared: Prepared, folder: Path, ranks: Participants, generation: str
             announce(f"note: the nodes do not share {folder}, so each of {disks} disks gets the whole checkpoint")
         state = _collect(prepared, root / generation / commit.HOOKS)
         manifest = Manifest(root, generation, _write(state, positions, root / generation, ranks, leads, disks))
+        ranks.each(_require_sound_files)
         ranks.each(lambda: commit.finish_generation(manifest), leads)
     except Exception:
         with contextlib.suppress(OSError):
@@ -119,6 +121,14 @@ def _save(prepared: Prepared, folder: Path, ranks: Participants, generation: str
     ranks.each(lambda: commit.switch(manifest, folder), ranks.rank == 0)
     ranks.each(lambda: commit.switch(manifest, folder), leads and ranks.rank != 0)
     ranks.each(lambda: _tidy(folder, project), leads)
+
+
+def _require_sound_files() -> None:
+    """After a page of offloaded state was lost, what has just been saved may be stale."""
+    try:
+        context().get(FileTensors).require_no_errors()
+    except ShardfitError as error:
+        raise CheckpointError(f"{error} {NOT_SAVED}") from None
 
 
 def _collect(prepared: Prepared, hooks_folder: Path) -> dict[str, Any]:

@@ -41,7 +41,7 @@ def for_model(model: nn.Module, saved: dict[str, Any], source: Path, strict: boo
     dense = {name: value for name, value in state.items() if serialization.is_dense(value) and name in saved}
     in_place = {name: value for name, value in dense.items() if getattr(saved[name], "shape", None) == value.shape}
     pairs = {serialization.identity(value): (value, saved[name]) for name, value in in_place.items()}
-    rest = _for_tree({name: value for name, value in saved.items() if name not in in_place}, {}, state.update)
+    rest = _for_tree({name: value for name, value in saved.items() if name not in in_place}, {}, state.update, _empty)
 
     def load() -> None:
         with overwriting(*in_place.values()):
@@ -92,7 +92,15 @@ def for_optimizer(
         for path in serialization.leaves_by_path(states.get(number, {}))
         if path[1:] not in optimizers.COUNTERS
     }
-    target = _for_tree({**saved, "state": states}, likes, optimizer.load_state_dict)
+
+    def empty(each: SavedTensor, like: torch.Tensor | None) -> torch.Tensor:
+        return (
+            masters.new_state(like, each.dtype)
+            if masters and masters.files and like is not None
+            else _empty(each, like)
+        )
+
+    target = _for_tree({**saved, "state": states}, likes, optimizer.load_state_dict, empty)
 
     def load() -> None:
         optimizers.drop_state(optimizer)
@@ -104,17 +112,22 @@ def for_optimizer(
 def for_object(owner: Stateful, current: object, saved: object) -> Target:
     """A tensor comes back sharded if the object now holds a sharded one in its place, and else on the CPU."""
     likes = {path: value for path, value in serialization.leaves_by_path(current).items() if isinstance(value, DTensor)}
-    return _for_tree(saved, likes, owner.load_state_dict)
+    return _for_tree(saved, likes, owner.load_state_dict, _empty)
 
 
-def _for_tree(tree: object, likes: Mapping[str, torch.Tensor], accept: Callable[[Any], object]) -> Target:
+def _for_tree(
+    tree: object,
+    likes: Mapping[str, torch.Tensor],
+    accept: Callable[[Any], object],
+    empty: Callable[[SavedTensor, torch.Tensor | None], torch.Tensor],
+) -> Target:
     saved = {
         path: value for path, value in serialization.leaves_by_path(tree).items() if isinstance(value, SavedTensor)
     }
     like_of = {each: likes[path] for path, each in saved.items() if path in likes and likes[path].shape == each.shape}
 
     def load() -> None:
-        new = functools.cache(lambda each: _empty(each, like_of.get(each)))
+        new = functools.cache(lambda each: empty(each, like_of.get(each)))
         read_tensors([(new(each), each) for each in dict.fromkeys(saved.values())])
         accept(serialization.map_leaves(lambda path, value: new(value) if path in saved else value, tree))
 

@@ -107,7 +107,10 @@ DEEPSPEED = {
     ),
     "zero3_save_16bit_model": _of_deepspeed(deepspeed.GATHER, boolean, "saved weights are full either way", "false"),
     **idle("zero3_init_flag", "each rank always reads only its own shard of the weights", boolean),
-    **idle("offload_optimizer_nvme_path offload_param_nvme_path", "it is for NVMe offload only"),
+    "offload_optimizer_nvme_path": _of_deepspeed(
+        deepspeed.OPTIMIZER_PATH, deepspeed.nvme_path, deepspeed.NVME_PATH, ""
+    ),
+    "offload_param_nvme_path": _of_deepspeed(deepspeed.PARAM_PATH, deepspeed.nvme_path, deepspeed.NVME_PATH, ""),
     **idle("deepspeed_moe_layer_cls_names", "each model is sharded by its own blocks, experts included"),
     **idle(
         "deepspeed_multinode_launcher",

@@ -76,6 +76,7 @@ def interpret(settings: Settings, ranks: int | None) -> DeepSpeedReading:
         scheduler_params=_parameters(settings, "scheduler.params."),
         communication_dtype=known("communication_data_type"),
         gather_16bit_on_save=known(keys.GATHER),
+        nvme_path=_nvme_path(settings),
     )
     return DeepSpeedReading(spec, config, settings.findings)
 
@@ -125,12 +126,31 @@ def _layout(settings: Settings) -> str:
 def _offload(settings: Settings) -> Offload:
     valid = settings.find(keys.STAGE) or not any(item.name == keys.STAGE for item in settings.findings)
     for name, least in ((keys.OPTIMIZER_DEVICE, 1), (keys.PARAM_DEVICE, 3)):
-        asked = any(item.name == name and (item.value == "cpu" or item.rejected) for item in settings.findings)
+        asked = any(
+            item.name == name and (item.value in ("cpu", "nvme") or item.rejected) for item in settings.findings
+        )
         if valid and asked and _stage(settings) < least:
             settings.drop(name, f"DeepSpeed too offloads this only from stage {least} on")
-    if settings.get(keys.PARAM_DEVICE) == "cpu":
-        return "all"
-    return "optimizer" if settings.get(keys.OPTIMIZER_DEVICE) == "cpu" else "none"
+    devices = {name: settings.get(name) for name in (keys.OPTIMIZER_DEVICE, keys.PARAM_DEVICE)}
+    has_weights = devices[keys.PARAM_DEVICE] in ("cpu", "nvme")
+    if "nvme" not in devices.values():
+        return "all" if has_weights else "optimizer" if devices[keys.OPTIMIZER_DEVICE] == "cpu" else "none"
+    for name in (name for name, device in devices.items() if device == "cpu"):
+        settings.translate(name, "in files like the rest, which the host keeps in its cache while it has room")
+    return "disk" if has_weights else "optimizer-disk"
+
+
+def _nvme_path(settings: Settings) -> str | None:
+    """The first that is in use, for all that is offloaded."""
+    path = None
+    for device, name in ((keys.OPTIMIZER_DEVICE, keys.OPTIMIZER_PATH), (keys.PARAM_DEVICE, keys.PARAM_PATH)):
+        if settings.get(device) != "nvme":
+            settings.drop(name, "it is for NVMe offload, which is not in use", surprising=False)
+        elif path and settings.get(name, path) != path:
+            settings.drop(name, f"all that is offloaded goes to one folder, {path}")
+        else:
+            path = settings.get(name, path)
+    return path
 
 
 def _precision(settings: Settings) -> Precision | None:

@@ -2,12 +2,15 @@
 
 from shardfit.config.keys import Key, Section, honoured, idle, refused, translated, unsupported
 from shardfit.config.optimizer_keys import OPTIMIZER, SCHEDULER
-from shardfit.config.values import boolean, choice, integer, literal, number, only, or_auto, word
+from shardfit.config.values import boolean, choice, integer, literal, number, only, or_auto, text, word
 
 ZERO = "zero_optimization"
 STAGE = f"{ZERO}.stage"
 OPTIMIZER_DEVICE = f"{ZERO}.offload_optimizer.device"
 PARAM_DEVICE = f"{ZERO}.offload_param.device"
+OPTIMIZER_PATH = f"{ZERO}.offload_optimizer.nvme_path"
+PARAM_PATH = f"{ZERO}.offload_param.nvme_path"
+NVME_PATH = "the folder for NVMe offload, unless --offload-dir names one"
 GATHER = f"{ZERO}.stage3_gather_16bit_weights_on_model_save"
 CPU_CHECKPOINTING = "activation_checkpointing.cpu_checkpointing"
 ACCUMULATION = "gradient_accumulation_steps"
@@ -16,18 +19,13 @@ CLIPPING = "gradient_clipping"
 CLIPS = "backward() clips to this norm, and the script's clip_grad_norm_ only measures; 0 is no clipping"
 
 _TUNING = "it tunes DeepSpeed's communication; each model is sharded and gathered by its own blocks"
-_NVME = "it is for NVMe offload, which is not in use"
+_NVME = "it tunes DeepSpeed's own NVMe reads and writes"
 _REPORTS = "DeepSpeed's logs, monitors and profilers are not written"
 _MASTERS = "16-bit master weights, gradients or optimizer state"
 _DTYPES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 _DTYPES |= {f"torch.{name}": short for name, short in _DTYPES.items()}
 
-device = choice(
-    "none",
-    "cpu",
-    also={"no": "none", "false": "none"},
-    refused={"nvme": unsupported("NVMe offload", "Offload to cpu instead")},
-)
+device = choice("none", "cpu", "nvme", also={"no": "none", "false": "none"})
 _dtype = choice("fp32", "bf16", "fp16", also=_DTYPES)
 _size = or_auto(number())
 _switch = or_auto(boolean)
@@ -37,6 +35,11 @@ def _elements(value: object) -> object:
     """DeepSpeed cuts off the fraction of a size, such as Trainer's 0.9 x hidden size squared."""
     size = _size(value)
     return int(size) if isinstance(size, float) else size
+
+
+def nvme_path(value: object) -> str | None:
+    """Accelerate writes "none" where it has no path."""
+    return None if word(value) in ("", "none", "auto") else text(value)
 
 
 def _cpu_if_true(value: object) -> str | None:
@@ -63,9 +66,10 @@ def _degree_of_one(key: str, feature: str, *names: str) -> dict[str, Key]:
 def _offload(what: str, flag: str) -> Section:
     return Section(
         {
-            "device": honoured(device, f"where {what} kept; on cpu, one copy per job", f"{flag}, else none"),
+            "device": honoured(device, f"where {what} kept; on cpu or nvme, one copy per job", f"{flag}, else none"),
             **idle("pin_memory", "pinning does not change results, and is chosen for the device", _switch),
-            **idle("nvme_path buffer_count buffer_size max_in_cpu pipeline pipeline_read pipeline_write", _NVME),
+            "nvme_path": honoured(nvme_path, NVME_PATH),
+            **idle("buffer_count buffer_size max_in_cpu pipeline pipeline_read pipeline_write", _NVME),
             **idle("fast_init super_offload cpuadam_cores_perc", "it tunes DeepSpeed's own CPU optimizer"),
             **idle("ratio", "all of the state is offloaded, or none", _size),
         },

@@ -29,6 +29,7 @@ INLINE: dict[str, Any] = {
 }
 # What DeepSpeed does where a file lacks the key.
 _ABSENT = {**INLINE, keys.STAGE: 0, keys.ACCUMULATION: 1, keys.CLIPPING: None}
+_PATHS = (keys.OPTIMIZER_PATH, keys.PARAM_PATH)
 _MOST_CHARACTERS = 100_000  # the config travels in one variable, which Linux limits to 128 KiB
 
 
@@ -59,6 +60,8 @@ def read_file(document: Document, source: str, inline: Settings, ranks: int | No
     found = Settings([*read_section(document.content, keys.DEEPSPEED, source), *document.repeats])
     for name in INLINE:
         _fill(name, found, inline, source)
+    for name in _PATHS:
+        inline.drop(name, "the DeepSpeed file decides", surprising=False)
     warning = "the file has no such key, so as under Accelerate this replaces the script's own number of steps"
     _imply(found, keys.ACCUMULATION, 1, warning)
     _imply(found, keys.STAGE, 0)
@@ -68,7 +71,8 @@ def read_file(document: Document, source: str, inline: Settings, ranks: int | No
 
 
 def _read_inline(settings: Settings, ranks: int | None) -> DeepSpeedReading:
-    found = Settings(item for item in settings.findings if item.name in INLINE)
+    names = (*INLINE, *_PATHS)
+    found = Settings(item for item in settings.findings if item.name in names)
     own = len(found.findings)
     _imply(found, keys.CLIPPING, AUTO, "backward() clips to Trainer's max_grad_norm, else 1.0. 0 turns that off")
     for name, default in {**INLINE, "train_batch_size": AUTO, keys.MICRO_BATCH: AUTO}.items():
@@ -77,7 +81,7 @@ def _read_inline(settings: Settings, ranks: int | None) -> DeepSpeedReading:
             found.amend(name, value=default)
     reading = interpret(found, ranks)
     judged = iter(found.findings[:own])
-    settings.findings = [next(judged) if item.name in INLINE else item for item in settings.findings]
+    settings.findings = [next(judged) if item.name in names else item for item in settings.findings]
     return dataclasses.replace(reading, findings=_worth_showing(found.findings[own:]))
 
 

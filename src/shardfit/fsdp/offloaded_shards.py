@@ -4,8 +4,12 @@ FSDP would round each pinned shard up to a power of two, allocate each gradient 
 gradient that accumulates. Here a gradient goes to a buffer that lasts, on the stream that has reduced it. To
 accumulate, the earlier sum goes up, is added to on the device, and comes back on that stream. So the host waits only at
 the end of the backward pass, or when something asks for a gradient that is on its way.
+
+On disk, the shards and the buffers are pages of files, and a GPU's copies of them block. While a unit is gathered, a
+thread reads the next one.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,21 +18,24 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardfit import torch_private
+from shardfit.distributed.context import context
 from shardfit.distributed.devices import is_host
 from shardfit.distributed.ranks import shard_dimension
 from shardfit.fsdp import local_shards
 from shardfit.fsdp.shard_record import ShardedTensor, ShardRecord
 from shardfit.fsdp.shard_server import shard_server
+from shardfit.lazy.file_tensors import FileTensors
 from shardfit.offload.pinned_tensors import pinned_like
 
 
 class OffloadedShards:
-    def __init__(self, mesh: DeviceMesh, device: torch.device) -> None:
+    def __init__(self, mesh: DeviceMesh, device: torch.device, on_disk: bool) -> None:
         self._mesh, self._device = mesh, device
+        self._files = context().get(FileTensors) if on_disk else None
         self._units: list[list[ShardedTensor]] = []
         # For each weight: its gradient's buffer, and how many tensors use that storage when no gradient does.
         self._buffers: dict[ShardRecord, tuple[torch.Tensor, int]] = {}
-        shard_server().has_pinned_shards |= device.type != "cpu"
+        shard_server().has_pinned_shards |= device.type != "cpu" and not on_disk
 
     def empty_shards(self, weights: Sequence[torch.Tensor]) -> Iterator[DTensor]:
         """For each weight in turn. The rows are followed by FSDP's padding, or it would copy them elsewhere."""
@@ -42,20 +49,30 @@ class OffloadedShards:
     def attach(self, unit: Any, shards: Sequence[ShardedTensor]) -> None:
         """Call after `fully_shard`, and before anything else wraps the unit's reduction."""
         self._units.append(list(shards))
-        if not is_host(self._device):
+        if self._files or not is_host(self._device):
             torch_private.offload_gradients_with(unit, self._offload_gradient)
+        if self._files:
+            torch_private.call_before_gathering(unit, functools.partial(self._fetch, self._files, len(self._units) - 1))
+
+    def _fetch(self, files: FileTensors, number: int) -> None:
+        """Units are attached in the order of the model's modules, which is most often that of its forward pass."""
+        wait = files.fetch(list(map(local_shards.held, self._units[number])))
+        following = self._units[(number + (-1 if torch_private.in_backward_pass() else 1)) % len(self._units)]
+        files.read_ahead(list(map(local_shards.held, following)))
+        wait()
 
     def _allocate(self, likes: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
-        return pinned_like(likes, self._device)
+        return map(self._files.for_offload, likes) if self._files else pinned_like(likes, self._device)
 
     def _offload_gradient(
         self, shard: ShardedTensor, gradient: torch.Tensor, earlier: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Event | None]:
         """Returns the rows that will hold the sum, and the event after which they do."""
-        if earlier is None:
-            rows = self._buffer_for(shard, gradient)
-        else:
-            rows, gradient = earlier, gradient.add_(earlier.to(gradient.device, non_blocking=True))
+        rows = self._buffer_for(shard, gradient) if earlier is None else earlier
+        if self._files:
+            self._files.fetch([rows], writes=True)()
+        if earlier is not None:
+            gradient.add_(earlier.to(gradient.device, non_blocking=True))
         rows.copy_(gradient, non_blocking=True)
         if gradient.is_cpu:
             return rows, None
@@ -72,5 +89,5 @@ class OffloadedShards:
                 self._buffers[each.record] = buffer, torch_private.storage_users(buffer)
         buffer, users = self._buffers[shard.record]
         if torch_private.storage_users(buffer) > users:  # the script has kept an earlier gradient
-            return torch.empty_like(buffer)
+            return self._files.for_offload(buffer) if self._files else torch.empty_like(buffer)
         return buffer.detach()

@@ -71,7 +71,7 @@ def _shard(model: nn.Module, how: Sharding, done: Callable[[int], None]) -> None
         take_apart(parameter, places[0][0])
     wrapping = find_units(model, how.ranks_may_diverge)
     _add_scales(wrapping.units, slots)
-    offloaded = OffloadedShards(how.mesh, how.device) if how.plan.shards_on_host else None
+    offloaded = OffloadedShards(how.mesh, how.device, how.plan.offloads_to_disk) if how.plan.shards_on_host else None
     shards = _load_shards(model, how, offloaded, done)
     name = shard_server().offer(model, {str(number): shard for number, shard in enumerate(shards.values())})
     # Besides the loose weights, those that were added inside the units of a model that was sharded earlier.

@@ -36,8 +36,8 @@ def _check_offload_dir(folder: str | None) -> list[str]:
         return []
     offload_folder.require_usable(folder)
     lines = [f"offload folder {plain(folder)}: {format_size(offload_folder.free_space(folder))} free"]
-    if offload_folder.is_in_memory(folder):
-        lines.append(f"warning: {plain(folder)} lies in host memory. Name a folder on a disk with --offload-dir")
+    if warning := offload_folder.warning_about(folder):
+        lines.append(f"warning: {plain(folder)} {warning}")
     return lines
 
 

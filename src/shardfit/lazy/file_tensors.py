@@ -3,11 +3,15 @@
 The maps are shared: a write goes to the file, where a private map would keep the page in memory. A page counts
 against a cgroup until it has been written back, and is then the first to go. Disk space is reserved with each tensor,
 because a write through a map that found none would end the process with SIGBUS.
+
+So would a page that cannot be read. And one that cannot be written back is lost in silence, unless somebody asks.
+Offloaded state is therefore fetched before each use, and each step and checkpoint asks for errors.
 """
 
 import array
 import contextlib
 import ctypes
+import errno
 import fcntl
 import math
 import mmap
@@ -15,15 +19,26 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from shardfit.lazy.files import MAP_NORESERVE
 from shardfit.machine.host import Host
-from shardfit.machine.offload_folder import default_folder, empty_file, folder_error, is_in_memory
+from shardfit.machine.offload_folder import (
+    default_folder,
+    empty_file,
+    folder_error,
+    free_space,
+    is_in_memory,
+    require_usable,
+    warning_about,
+)
 from shardfit.offload.settings import offload_folder
 from shardfit.spec.errors import ShardfitError
+from shardfit.spec.job import current_assignment
+from shardfit.spec.notices import announce
 
 _CONTENTS = "tensors that the host's memory has no room for"
 # A file holds two descriptors, so files grow with the total. They take space only as they are used.
@@ -31,7 +46,9 @@ _SMALLEST_FILE, _FILES_PER_TOTAL = 64 * 2**20, 8
 _WRITE_BACK_SECONDS = 0.25
 _MAP_FIXED = 0x10  # from linux/mman.h
 _GET_FLAGS, _SET_FLAGS, _NO_COPY_ON_WRITE = 0x80086601, 0x40086602, 0x00800000  # from linux/fs.h
-_LIBC = ctypes.CDLL(None)
+_POPULATE_READ, _POPULATE_WRITE = 22, 23  # from linux/mman.h
+_WAIT_BEFORE = 1  # of sync_file_range
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 class _MappedFile:
@@ -86,6 +103,8 @@ class FileTensors:
         self._files: list[weakref.ref[_MappedFile]] = []
         self._lock = threading.Lock()
         self._has_begun = False
+        self._reader: ThreadPoolExecutor | None = None
+        self._fault: OSError | None = None  # the kernel reports a failed write only once
 
     @property
     def folder(self) -> str:
@@ -108,6 +127,49 @@ class FileTensors:
         if not (size := math.prod(shape) * dtype.itemsize):
             return torch.empty(shape, dtype=dtype, device="cpu")
         return on_storage(self._allocate(size, None), torch.empty(shape, dtype=dtype, device="meta"))
+
+    def open_for_offload(self, makes_folder: bool) -> int:
+        """The free bytes of the folder that the user has named, which may be of any kind. It must be writable."""
+        folder, assignment = offload_folder(), current_assignment()
+        assert folder
+        if makes_folder:
+            with contextlib.suppress(OSError):
+                os.makedirs(folder, exist_ok=True)
+        require_usable(folder)
+        is_known = folder in self._folders or (assignment and assignment.job.placement.offload_dir == folder)
+        if not is_known and (warning := warning_about(folder)):  # the launcher has warned of its own
+            announce(f"warning: {folder} {warning}")
+        self._folders[folder] = folder
+        return free_space(folder)
+
+    def for_offload(self, like: torch.Tensor) -> torch.Tensor:
+        """For state that `--offload disk` keeps here."""
+        return self.empty(like.shape, like.dtype)
+
+    def fetch(self, tensors: Sequence[torch.Tensor], writes: bool = False) -> Callable[[], None]:
+        """Have a thread bring in the pages of those that it holds. What it returns waits for that, or raises."""
+        self._reader = self._reader or ThreadPoolExecutor(1, "shardfit-read-ahead")
+        spans = [(tensor.data_ptr(), tensor.nbytes) for tensor in tensors if tensor.numel() and self.holds(tensor)]
+        done = self._reader.submit(_populate, spans, _POPULATE_WRITE if writes else _POPULATE_READ)
+
+        def wait() -> None:
+            if not done.result():
+                raise folder_error(self.folder, self.nbytes, _CONTENTS, OSError(errno.EIO, os.strerror(errno.EIO)))
+
+        return wait
+
+    def read_ahead(self, tensors: Sequence[torch.Tensor]) -> None:
+        """For those that will probably be fetched next."""
+        self.fetch(tensors)
+
+    def require_no_errors(self) -> None:
+        """Of writing pages back. It waits for the writes that are under way, and starts none."""
+        for file in self._open_files():
+            failed = _LIBC.sync_file_range(file.file.fileno(), ctypes.c_int64(0), ctypes.c_int64(0), _WAIT_BEFORE)
+            if failed and (number := ctypes.get_errno()) not in (errno.ENOSYS, errno.EINVAL, errno.EPERM):  # a sandbox
+                self._fault = OSError(number, os.strerror(number))
+        if self._fault:
+            raise folder_error(self.folder, self.nbytes, _CONTENTS, self._fault)
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         """Of a host tensor, with its strides and all of its storage."""
@@ -145,14 +207,17 @@ class FileTensors:
             file.inherited = max(file.inherited, file.end)
 
     def _after_fork(self) -> None:
-        self._lock = threading.Lock()
+        self._lock, self._reader = threading.Lock(), None
         for file in self._open_files():
             file.make_private()
 
     def _write_back(self) -> None:
         while True:
             time.sleep(_WRITE_BACK_SECONDS)
-            _write_out(self._open_files())
+            try:
+                _write_out(self._open_files())
+            except OSError as error:
+                self._fault = OSError(error.errno, error.strerror)  # its traceback would keep the files
 
 
 def on_storage(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
@@ -168,6 +233,16 @@ def _require_disk(folder: str) -> str:
             "Name one on a disk with --offload-dir."
         )
     return folder
+
+
+def _populate(spans: list[tuple[int, int]], advice: int) -> bool:
+    """False where touching a page would give SIGBUS. Before Linux 5.14 it does nothing."""
+    for address, size in spans:
+        start = address - address % mmap.PAGESIZE
+        failed = _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), advice)
+        if failed and ctypes.get_errno() == errno.EFAULT:
+            return False
+    return True
 
 
 def _write_out(files: list[_MappedFile]) -> None:

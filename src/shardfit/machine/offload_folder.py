@@ -14,6 +14,11 @@ from shardfit.spec.errors import ShardfitError, UsageError
 from shardfit.spec.sizes import format_size
 
 Folder = str | os.PathLike[str]
+# Without a version number at the end, as in nfs4.
+_ON_NETWORK = frozenset(
+    {"9p", "afs", "beegfs", "ceph", "cifs", "gcsfuse", "glusterfs", "gpfs", "juicefs", "lustre", "nfs", "panfs"}
+    | {"rclone", "s3fs", "smb", "sshfs", "wekafs"}
+)
 _PROBE_BYTES = 8 * 2**20  # enough to show in a counter that each processor updates in batches
 
 
@@ -90,10 +95,22 @@ def require_usable(folder: Folder, name: str = "--offload-dir") -> None:
 
 def is_in_memory(folder: Folder) -> bool:
     """Whether its files take host memory, as those of /dev/shm do, and on some hosts those of /tmp."""
+    kind = _file_system(folder)
+    return kind in ("tmpfs", "ramfs") or (kind == "overlay" and _maps_shared_memory(folder))
+
+
+def warning_about(folder: Folder) -> str | None:
+    if is_in_memory(folder):
+        return "lies in host memory. Name a folder on a disk with --offload-dir"
+    if (kind := _file_system(folder)).removeprefix("fuse.").rstrip("0123456789") in _ON_NETWORK:
+        return f"is on a network file system ({kind}), which is slow. Name a local folder with --offload-dir"
+    return None
+
+
+def _file_system(folder: Folder) -> str:
     path = Path(folder).resolve()
     mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
-    kind = next((mounts[part] for part in (path, *path.parents) if part in mounts), "")
-    return kind in ("tmpfs", "ramfs") or (kind == "overlay" and _maps_shared_memory(folder))
+    return next((mounts[part] for part in (path, *path.parents) if part in mounts), "")
 
 
 def default_folder(contents: str) -> str:

@@ -91,8 +91,11 @@ def by_bytes(candidates: Candidates, space: SearchSpace) -> Choice:
         if estimates.tightest(options[plan]).comfortable:
             break
     choice = Choice(list(options)[-1], options)
-    smaller = (step.plan for step in space.steps_from(choice.plan) if step.technique and not step.technique.frees)
-    for plan in smaller if choice.need.impossible else ():
+    plan = choice.plan
+    while choice.need.impossible:
+        if not (steps := [step for step in space.steps_from(plan) if step.technique and not step.technique.frees]):
+            break
+        plan = steps[0].plan
         if (other := Choice(plan, {**options, plan: candidates.needs(plan)})).need.load <= 1:
             return other
     return choice

@@ -107,11 +107,11 @@ def pessimistic_bytes(models: PlannedModels, topology: Topology) -> int:
     return resident + in_flight
 
 
-def offloaded_bytes(models: PlannedModels, topology: Topology) -> tuple[int, int]:
-    """A rank's certain and pessimistic bytes on the host. Offloaded state is sharded under every layout."""
+def offloaded_bytes(models: PlannedModels, topology: Topology, on_disk: bool = False) -> tuple[int, int]:
+    """A rank's certain and pessimistic bytes on the host, or in files. Every layout shards offloaded state."""
     certain = pessimistic = 0
     for model, plan in models:
-        if plan.offload != "none" and not model.pending:
+        if plan.offload != "none" and plan.offloads_to_disk == on_disk and not model.pending:
             shards = plan.sharding.shards(topology) if plan.sharding.sharded else topology.ranks
             moved = plan.shards_on_host
             certain += (model.state + (model.weights + model.gradients) * moved) // shards

@@ -26,7 +26,7 @@ class _LeftAlone(weakref.WeakSet[nn.Module]):
 
 def announce_placed(model: nn.Module, plan: ParallelPlan) -> None:
     """Rank 0 has the largest shards."""
-    shards = "in shards" + " on the host" * plan.shards_on_host
+    shards = "in shards" + (" on disk" if plan.offloads_to_disk else " on the host") * plan.shards_on_host
     if plan.sharding.sharded and plan.sharding.full_during_step:
         shards += ", which are all gathered during a step"
     announce(_holding(model, shards, None if plan.sharding.sharded else f"the layout is {plan.layout}"))

@@ -39,7 +39,8 @@ def announce_decision(names: Sequence[str], decision: Decision, policy: Training
     warn_if_tight(plan, choice.need, assumed, choice.is_traced)
     if plan.offload != "none":
         shards = "weights, gradients and " if plan.shards_on_host else ""
-        announce(f"{shards}optimizer state kept on the host, one copy per job (--offload)")
+        place = f"in files in {offload_folder()}" if plan.offloads_to_disk else "on the host"
+        announce(f"{shards}optimizer state kept {place}, one copy per job (--offload)")
     if policy.weights_dtype:
         name = str(policy.weights_dtype).removeprefix("torch.")
         announce(f"weights in {name}, with float32 masters of those that are trained, as the DeepSpeed config says")
@@ -98,6 +99,8 @@ def refusal(need: Need, models: PlannedModels, topology: Topology, even_offloade
         lines.append(f"  hardware with {format_size(need.most)} free there; same result")
     if budget.flag == DEVICE_FLAG and not even_offloaded:
         lines.append("  --offload cpu, if the host has room for one copy; same result, slower")
+    if (budget.flag == HOST_FLAG or even_offloaded) and not all(plan.offloads_to_disk for _, plan in models):
+        lines.append("  --offload disk --offload-dir DIR, if a disk has room for one copy; same result, much slower")
     if ranks := _ranks_that_would_hold(need, models, topology):
         on_host = budget.flag == HOST_FLAG
         nodes = f" --num_machines {ranks // topology.ranks_per_node}" if on_host else ""

@@ -79,9 +79,10 @@ class ModelRegistry:
             can_shard, has_devices = in_group() or not is_host(device), any(rank.device for rank in self._ranks)
             can_offload = can_shard and has_devices and candidates.is_trained
             trains = candidates.is_trainable
-            space = open_space(layouts, given, request, trains=trains, can_offload=can_offload, on_host=is_host(device))
+            allowed = request if candidates.is_trained else request.with_flags({"offload": "none"})
+            space = open_space(layouts, given, allowed, trains=trains, can_offload=can_offload, on_host=is_host(device))
         choice, smallest = by_bytes(candidates, space), space.smallest
-        even_offloaded = smallest.offload == "all" and estimates.tightest(candidates.needs(smallest)).impossible
+        even_offloaded = smallest.offloads_all and estimates.tightest(candidates.needs(smallest)).impossible
         self._refuse_if_impossible(choice.need, candidates.job(choice.plan), even_offloaded)
         waiting = candidates.waiting.weights
         if not frozen.waiting_models_fit(candidates, choice.plan):
@@ -109,7 +110,7 @@ class ModelRegistry:
         self._optimizers.add(optimizer)
         if job := estimates.as_known(self._with_training(self._entries)):
             need = estimates.tightest(estimates.needs(job, self._topology(), self._ranks))
-            self._refuse_if_impossible(need, job, all(plan.offload == "all" for _, plan in job))
+            self._refuse_if_impossible(need, job, all(plan.offloads_all for _, plan in job))
             self._leave_room(job)
             messages.warn_if_tight(job[-1][1], need)
 
@@ -163,7 +164,7 @@ class ModelRegistry:
         for model, entry in entries.items():
             own = [weight for weight in _weights(model) if id(weight) not in entry.borrowed]
             # Its trained weights then have a master on the host, whatever their type.
-            copied_to_host = entry.plan.offload == "optimizer" and not entry.on_host
+            copied_to_host = entry.plan.offload.startswith("optimizer") and not entry.on_host
             sizes.append((model_bytes.with_training(entry.size, own, states, entry.policy, copied_to_host), entry.plan))
         return sizes
 

@@ -83,7 +83,7 @@ def open_space(
     start, options = dataclasses.replace(given, layout=layouts[0]), {}
     for technique in BY_COST if request.layout == AUTO else ():
         values = [value for value in technique.values[1:] if value != DISK or request.offload_dir]
-        if technique.to_host and (on_host if technique.frees else not can_offload):
+        if technique.fills_disk(given) or (technique.to_host and (on_host if technique.frees else not can_offload)):
             values = [value for value in values if value == DISK]
         is_open = technique.name not in request.techniques and not technique.is_fully_on(given)
         if values and is_open and (trains or not technique.needs_training):

@@ -113,10 +113,10 @@ def _deepspeed(models: list[_Model], planner: Planner, request: Request, reasons
     )
     ranks = [topology.ranks if stage >= level else 1 for level in (1, 2, 3)]
     state = (4 * trained + _state(planner, trained, 4 * trained)) / ranks[0]  # with the float32 masters
-    device, host = width * total / ranks[2] * (spec.plan.offload != "all"), 0.0
+    device, host = width * total / ranks[2] * (not spec.plan.offloads_all), 0.0
     if spec.plan.offload == "none":
         device += state + width * trained / ranks[1]
-    else:
+    elif not spec.plan.offloads_to_disk:
         host = topology.ranks_per_node * (
             state + (4 * trained + width * total * (spec.plan.offload == "all")) / ranks[0]
         )

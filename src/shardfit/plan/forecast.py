@@ -20,7 +20,7 @@ from shardfit.spec.errors import UsageError
 from shardfit.spec.forecast import Forecast, OffloadFolder, Outcome
 from shardfit.spec.layout import AUTO, PIPELINE, REPLICATE
 from shardfit.spec.notices import status_line
-from shardfit.spec.parallel_plan import TECHNIQUES, ParallelPlan, ParallelRequest
+from shardfit.spec.parallel_plan import DISK, TECHNIQUES, ParallelPlan, ParallelRequest
 from shardfit.spec.work import Work
 
 
@@ -162,7 +162,7 @@ def _space(planner: Planner, placement: ParallelRequest) -> SearchSpace:
             "checkpointing, use shardfit launch --rehearse."
         )
     layouts = layouts_to_try(given, hardware.topology) if placement.layout == AUTO else [given.layout]
-    if hardware.topology.ranks == 1 and not (given.offload == "all" and hardware.architecture):
+    if hardware.topology.ranks == 1 and not (given.offload == DISK or (given.offloads_all and hardware.architecture)):
         layouts = [REPLICATE.name]  # as one process has, whatever is asked
     has_budget = hardware.topology.ranks > 1 and all(device.capacity for device in hardware.devices)
     on_host = not hardware.architecture

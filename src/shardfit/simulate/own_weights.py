@@ -2,7 +2,7 @@
 
 import os
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from shardfit.simulate.memory_tracker import HOST, Block, tracker
 from shardfit.spec import allowances
 from shardfit.spec.hardware import MOST_MEMORY, Hardware
 
+_UNLIMITED = 2**62  # the forecast reports what was used
 _BEFORE_TORCHS_OWN = 1  # a priority among the functions that restore a storage to its device
 
 
@@ -40,6 +41,22 @@ class SimulatedFiles(FileTensors):
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return self.copy(fake_like(torch.empty(shape, dtype=dtype, device="meta"), CPU, pools=0))
+
+    def open_for_offload(self, makes_folder: bool) -> int:
+        return _UNLIMITED
+
+    def for_offload(self, like: torch.Tensor) -> torch.Tensor:
+        others, tensor = tracker().disk - self.peak, super().for_offload(like)
+        tracker().disk = others + self.peak
+        return tensor
+
+    def fetch(self, tensors: Sequence[torch.Tensor], writes: bool = False) -> Callable[[], None]:
+        """As if the host kept none of the files in its cache."""
+        tracker().spend("disk_bytes", (1 + writes) * sum(tensor.nbytes for tensor in tensors if self.holds(tensor)))
+        return lambda: None
+
+    def read_ahead(self, tensors: Sequence[torch.Tensor]) -> None:
+        return None
 
     def copy_storage(self, storage: Any) -> Any:
         if (tag := getattr(storage, "tag", None)) and not tag.block.is_in_file:

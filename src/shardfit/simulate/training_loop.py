@@ -36,10 +36,11 @@ def run_steps(
 
 def mark_offloaded(models: Sequence[nn.Module], offload: Offload) -> None:
     """On a CPU rank, where no device tells what has left the rank's budget."""
-    shards = blocks_of(weight for model in models for weight in model.parameters()) if offload == "all" else []
+    is_all = offload in ("all", "disk")
+    shards = blocks_of(weight for model in models for weight in model.parameters()) if is_all else []
     steps = [(start, stop) for phase, start, stop in tracker().stretches() if phase == "step"]
     made = [block for start, stop in steps for block, change, _ in tracker().events[start:stop] if change > 0]
-    reduced = [block for block, _, _ in tracker().events if block.is_reduced_gradient and offload == "all"]
+    reduced = [block for block, _, _ in tracker().events if block.is_reduced_gradient and is_all]
     for block in (*shards, *made, *reduced) if offload != "none" else ():
         block.offloaded = True
 

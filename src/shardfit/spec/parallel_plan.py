@@ -13,7 +13,8 @@ from typing import Any, Literal
 from shardfit.spec.layout import AUTO, LAYOUTS, REPLICATE, Layout
 
 # "optimizer" comes from DeepSpeed's offload_optimizer alone, "all" from offload_param or fsdp_offload_params.
-Offload = Literal["none", "optimizer", "all"]
+# "optimizer-disk" and "disk" are the same two in files.
+Offload = Literal["none", "optimizer", "all", "optimizer-disk", "disk"]
 Value = str | bool | int
 DISK = "disk"  # a value that needs a folder
 
@@ -79,7 +80,10 @@ class Technique:
         return self.word_in(plan) in self.words[1:]
 
     def fills_host(self, plan: "ParallelPlan") -> bool:
-        return self.to_host and self.word_in(plan) not in (self.off, DISK)
+        return self.to_host and self.is_on(plan) and not self.fills_disk(plan)
+
+    def fills_disk(self, plan: "ParallelPlan") -> bool:
+        return self.word_in(plan).endswith(DISK)
 
     def label_in(self, plan: "ParallelPlan") -> str:
         value, name = self.value_in(plan), self.flag.removeprefix("--")
@@ -95,12 +99,12 @@ class ParallelPlan:
     layout: str = REPLICATE.name
     offload: Offload = _row(
         Technique(
-            words=("none", "cpu"),
-            values=("none", "all"),
+            words=("none", "cpu", DISK),
+            values=("none", "all", DISK),
             cost=20,
             noun="offload",
             config_noun="CPU offload",
-            help="keeps shards and optimizer state on the host",
+            help="keeps shards and optimizer state on the host, and disk in --offload-dir",
             advice="optimizer state and shards lie on the host",
             to_host=True,
             needs_sharding=True,  # FSDP moves the shards, and `MasterWeights` the optimizer's state
@@ -178,8 +182,18 @@ class ParallelPlan:
 
     @property
     def shards_on_host(self) -> bool:
-        """Those of the weights and gradients. Under any offload, the optimizer's state is there."""
-        return self.offload == "all" and self.sharding.sharded
+        """Those of the weights and gradients, in its memory or its files. Any offload puts optimizer state there."""
+        return self.offloads_all and self.sharding.sharded
+
+    @property
+    def offloads_all(self) -> bool:
+        """Under a sharded layout, more than the optimizer's state."""
+        return self.offload in ("all", DISK)
+
+    @property
+    def offloads_to_disk(self) -> bool:
+        """All that it offloads of weights, gradients and optimizer state."""
+        return self.offload.endswith(DISK)
 
     def recomputed_blocks(self, total: int) -> int:
         """How many of a model's blocks are recomputed, from the first on."""

@@ -53,3 +53,4 @@ class DeepSpeed:
     scheduler_params: dict[str, Any] = field(default_factory=dict)
     communication_dtype: Literal["fp32", "bf16", "fp16"] | None = None
     gather_16bit_on_save: bool | None = None
+    nvme_path: str | None = None  # if anything is offloaded to it

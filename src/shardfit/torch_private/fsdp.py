@@ -147,6 +147,19 @@ def reduce_at_end_of_backward(unit: Any) -> None:
     unit._get_fsdp_state()._register_root_post_backward_final_callback()
 
 
+def call_before_gathering(unit: Any, callback: Callable[[], None]) -> None:
+    """Call back whenever FSDP is about to read the unit's shards, also where it prefetches."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    original = group.unshard
+
+    def unshard(*arguments: object, **options: object) -> None:
+        if group._all_gather_result is None and not group.is_unsharded:
+            callback()
+        original(*arguments, **options)
+
+    group.unshard = unshard
+
+
 def call_before_backward(unit: Any, callback: Callable[[], None]) -> None:
     """Call back whenever FSDP has gathered the unit's weights for its backward pass."""
     group = unit._get_fsdp_state()._fsdp_param_group

@@ -3,7 +3,8 @@
 A piece's gradient is cast and scaled in a small buffer, the optimizer's own step runs on flat views of the values and
 the state, and the new values go back to the weight. So no float32 copy of the gradients is made, and no temporary of a
 weight's size. A GPU sends the next piece, and takes the last one, while the host steps this one. Those copies pass
-through torch's cache of pinned blocks, which reuses a block once its copy has ended.
+through torch's cache of pinned blocks, which reuses a block once its copy has ended. For state in files, a
+thread reads the next piece in the same way.
 """
 
 import ctypes
@@ -22,7 +23,8 @@ from shardfit.distributed.devices import is_host
 from shardfit.distributed.ranks import communicator, shard_dimension
 from shardfit.distributed.repeats import alike
 from shardfit.fsdp import local_shards
-from shardfit.train.optimizers import COUNTERS
+from shardfit.lazy.file_tensors import FileTensors
+from shardfit.train.optimizers import COUNTERS, ELEMENTWISE
 from shardfit.train.policy import HALF
 
 # In elements. A CPU rank's piece stays in its cache. A GPU's rank has many threads, which a small piece would not fill.
@@ -51,13 +53,26 @@ class _StepPiece:
     gradient: torch.Tensor  # this part, on the host
     arrives: torch.Event | None
     before: dict[str, Any]  # the weight's state as the step has found it
+    waits: list[Callable[[], None]]  # for its pages of files
 
 
-def step(optimizer: optim.Optimizer, updates: Iterable[Update], factor: float, device: torch.device) -> None:
-    """With the gradients times `factor`. `device` is the one that this rank computes on."""
+def serves(optimizer: optim.Optimizer) -> bool:
+    return type(optimizer) in ELEMENTWISE and torch_private.has_own_step(optimizer)
+
+
+def step(
+    optimizer: optim.Optimizer,
+    updates: Iterable[Update],
+    factor: float,
+    device: torch.device,
+    files: FileTensors | None,
+) -> None:
+    """With the gradients times `factor`. This rank computes on `device`, and keeps its state in `files`, if any."""
     size = PIECE if is_host(device) else GPU_PIECE
     buffers, settings = _Buffers(), dict[tuple[int, torch.dtype], dict[str, Any]]()
-    for piece in _one_ahead(piece for update in updates for piece in _fetch(update, size)):
+    for piece in _one_ahead(piece for update in updates for piece in _fetch(update, size, files)):
+        for wait in piece.waits:
+            wait()
         update, own = piece.update, piece.weight[piece.part]
         values = own if update.master is None else update.master.view(-1)[piece.part]
         if update.master is not None and update.is_written:
@@ -142,21 +157,28 @@ def _one_ahead(pieces: Iterator[_StepPiece]) -> Iterator[_StepPiece]:
         current = following
 
 
-def _fetch(update: Update, size: int) -> Iterator[_StepPiece]:
+def _fetch(update: Update, size: int, files: FileTensors | None) -> Iterator[_StepPiece]:
     """Each piece's gradient is on its way to the host when the piece is given."""
     weight, gradient = update.weight.contiguous().view(-1), update.gradient.contiguous().view(-1)
     before = {name: value for name, value in update.state.items() if name in COUNTERS}
     for name, value in update.state.items():
         rows = local_shards.held(value)
         if name not in COUNTERS and isinstance(rows, torch.Tensor) and rows.shape == update.weight.shape:
-            if not (is_host(rows.device) and rows.is_contiguous()):
+            if not (is_host(rows.device) and rows.is_contiguous()) or (
+                files and rows.numel() and not files.holds(rows)
+            ):
                 update.state[name] = update.new_state(rows.dtype)
                 local_shards.held(update.state[name]).copy_(rows)
             before[name] = update.state[name]
     for part in _parts(weight, size):
         on_host = gradient[part] if is_host(gradient.device) else gradient[part].to("cpu", non_blocking=True)
         arrives = None if gradient.is_cpu else torch.accelerator.current_stream(gradient.device).record_event()
-        yield _StepPiece(update, part, weight, on_host, arrives, before)
+        waits = []
+        if files:
+            state = [value for name, value in before.items() if name not in COUNTERS]
+            written = [weight, *map(_flat, state if update.master is None else [*state, update.master])]
+            waits = [files.fetch([gradient[part]]), files.fetch([tensor[part] for tensor in written], writes=True)]
+        yield _StepPiece(update, part, weight, on_host, arrives, before, waits)
 
 
 def _host_settings(optimizer: optim.Optimizer, group: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:

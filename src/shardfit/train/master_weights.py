@@ -26,6 +26,7 @@ from shardfit.distributed.fingerprint import fingerprints
 from shardfit.fsdp import full_copies, local_shards
 from shardfit.fsdp.gradient_sync import require_averaged
 from shardfit.fsdp.sharded_parameter import ShardedParameter, current
+from shardfit.lazy.file_tensors import FileTensors
 from shardfit.train import host_step, optimizers, step_checks
 from shardfit.train.policy import HALF
 
@@ -39,9 +40,19 @@ def masters_of(optimizer: optim.Optimizer) -> "MasterWeights | None":
 
 class MasterWeights:
     def __init__(
-        self, optimizer: optim.Optimizer, upcast: bool, offload: bool, mesh: DeviceMesh | None, device: torch.device
+        self,
+        optimizer: optim.Optimizer,
+        upcast: bool,
+        offload: bool,
+        mesh: DeviceMesh | None,
+        device: torch.device,
+        files: FileTensors | None,
     ) -> None:
-        """With `offload`, the masters of replicated weights are cut over `mesh`. This rank computes on `device`."""
+        """With `offload`, the masters of replicated weights are cut over `mesh`. This rank computes on `device`.
+
+        With `files`, the masters and the state of a streamed step lie there.
+        """
+        self.files = files
         self._upcast, self._offload, self._mesh, self._device = upcast, offload, mesh, device
         self._marks: dict[torch.Tensor, object] = {}  # of each weight, when its master last wrote to it
         self._is_streamed = False  # the running step
@@ -71,6 +82,15 @@ class MasterWeights:
         finally:
             self._held = False
             self._swap_out(optimizer)
+
+    def new_state(self, holder: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Offloaded, and like one of the `holders`."""
+        rows = self._offloaded(local_shards.held(holder).shape, dtype)
+        if not isinstance(holder, ShardedParameter):
+            return rows
+        state = ShardedParameter.of(local_shards.as_shards(rows, holder.shape, holder.device_mesh))
+        state.record.device = holder.record.device
+        return state
 
     def can_scale(self, optimizer: optim.Optimizer) -> bool:
         """Whether `step_scaled` can be used. A hook of the script's must find the gradients already scaled."""
@@ -124,6 +144,8 @@ class MasterWeights:
     def _after_step(self, optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
         self._hold_more = True
         full_copies.settle()
+        if self.files:
+            self.files.require_no_errors()
         if self._is_streamed:
             return self._stream(optimizer)
         for _, _, weight in self._places:
@@ -140,7 +162,7 @@ class MasterWeights:
         return None
 
     def _can_stream(self, optimizer: optim.Optimizer) -> bool:
-        if not (self._offload and type(optimizer) in optimizers.ELEMENTWISE and torch_private.has_own_step(optimizer)):
+        if not (self._offload and host_step.serves(optimizer)):
             return False
         plain = (weight for weight in optimizers.weights_of(optimizer) if not isinstance(weight, DTensor))
         is_dense = all(weight.grad is None or weight.grad.layout == torch.strided for weight in plain)
@@ -174,11 +196,12 @@ class MasterWeights:
                 master=None if holder is weight else local_shards.held(holder).detach(),
                 is_written=weight in written,
                 state=optimizer.state.get(holder, {}),
-                new_state=functools.partial(self._new_state, holder),
+                new_state=functools.partial(self.new_state, holder),
             )
             for weight, holder in holders.items()
         ]
-        host_step.step(optimizer, updates, self._factor / (1 if scale is None else scale.item()), self._device)
+        factor = self._factor / (1 if scale is None else scale.item())
+        host_step.step(optimizer, updates, factor, self._device, self.files)
         for (weight, holder), update in zip(holders.items(), updates, strict=True):
             if update.state:
                 optimizer.state[holder] = update.state
@@ -186,13 +209,9 @@ class MasterWeights:
                 weight.copy_(local_shards.gather(local_shards.as_shards(update.weight, weight.shape, self._mesh)))
         self._marks.update(self._marks_of(mastered))
 
-    def _new_state(self, holder: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        rows = torch.empty(local_shards.held(holder).shape, dtype=dtype, device="cpu")
-        if not isinstance(holder, ShardedParameter):
-            return rows
-        state = ShardedParameter.of(local_shards.as_shards(rows, holder.shape, holder.device_mesh))
-        state.record.device = holder.record.device
-        return state
+    def _offloaded(self, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+        like = torch.empty(shape, dtype=dtype, device="meta")
+        return self.files.for_offload(like) if self.files else torch.empty_like(like, device="cpu")
 
     def _marks_of(self, weights: list[torch.Tensor]) -> dict[torch.Tensor, object]:
         """Nothing counts a write through `.data` to a plain weight. One that lies beside its master has no mark."""
@@ -255,13 +274,12 @@ class MasterWeights:
 
     def _make(self, optimizer: optim.Optimizer, weight: torch.Tensor) -> None:
         dtype = torch.float32 if self._upcast and weight.dtype in HALF else weight.dtype
-        device = torch.device("cpu") if self._offload else local_shards.held(weight).device
-        like = torch.empty(weight.shape, dtype=dtype, device="meta")
+        device = local_shards.held(weight).device
         mesh = weight.device_mesh if isinstance(weight, DTensor) else self._mesh if self._offload else None
         with torch.inference_mode(False):
-            master = nn.Parameter(
-                local_shards.empty_shards(like, mesh, device) if mesh else like.new_empty(like.shape, device=device)
-            )
+            shape = local_shards.own_shape(weight.shape, mesh) if mesh else weight.shape
+            rows = self._offloaded(shape, dtype) if self._offload else torch.empty(shape, dtype=dtype, device=device)
+            master = nn.Parameter(local_shards.as_shards(rows, weight.shape, mesh) if mesh else rows)
         self._of[weight] = ShardedParameter.of(master) if mesh else master
         vars(master)["master_of"] = weight
         local_shards.held(master).detach().copy_(_rows_for(master, weight))

@@ -7,6 +7,7 @@
 | DeepSpeed | 16 bits if it says so, else as loaded | the weights' type | float32 masters |
 """
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -35,6 +36,7 @@ class TrainingPolicy:
     tolerates_unused_weights: bool = False
     ranks_may_diverge: bool = False  # the script has set DDP's `find_unused_parameters`
     casts_inputs: bool = False
+    offload_dir: str | None = None  # unless --offload-dir names one
     engine: str | None = None  # "DeepSpeed" or "FSDP": whose outside a prepared model has
 
     @classmethod
@@ -47,6 +49,7 @@ class TrainingPolicy:
             reduce_dtype=DTYPES.get(spec.communication_dtype or "no"),
             tolerates_unused_weights=True,
             casts_inputs=casts_inputs and spec.precision == "fp16",
+            offload_dir=spec.nvme_path and os.path.abspath(os.path.expanduser(spec.nvme_path)),
             engine="DeepSpeed",
         )
 

@@ -39,7 +39,7 @@ from shardfit.offload.settings import OffloadSettings
 from shardfit.patching.patcher import replacing
 from shardfit.spec.errors import UsageError
 from shardfit.spec.layout import REPLICATE, Topology
-from shardfit.spec.parallel_plan import TECHNIQUE_NAMES, ParallelPlan, Technique
+from shardfit.spec.parallel_plan import TECHNIQUE_NAMES, ParallelPlan, Value
 from shardfit.spec.usage import Trace
 from shardfit.train import optimizers
 from shardfit.train.clipping import clip_by_norm
@@ -63,7 +63,7 @@ class Accelerator(AccelerateAccelerator):
         layout: `auto`, `replicate`, `zero2`, `zero3` or `hybrid`.
         host_memory: the job's budget on this node, as bytes or as text such as `"128GiB"`.
         device_memory: each rank's budget: one size, or a list with one per rank.
-        offload: `none` or `cpu`.
+        offload: `none`, `cpu` or `disk`.
         recompute: `none`, `all`, or a number of blocks of each model.
         logits: `whole` or `chunked`.
         tile: `none` or `all`.
@@ -96,7 +96,7 @@ class Accelerator(AccelerateAccelerator):
         context().get(OffloadSettings).update(self._request)
         registry().frozen.note_request(self, self._request)
         self._deepspeed = DeepSpeedRun()
-        self._added: list[Technique] = []  # by `auto`. They hold for its optimizers and for later models too
+        self._added: dict[str, Value] = {}  # by `auto`. They hold for its optimizers and for later models too
         given = _INHERITED.bind(self, *args, **kwargs).arguments
         del given["self"]
         one, several = given.pop("deepspeed_plugin", None), given.pop("deepspeed_plugins", None)
@@ -285,7 +285,9 @@ class Accelerator(AccelerateAccelerator):
 
     def _policy(self) -> TrainingPolicy:
         policy, diverge = plugins.policy_of(self.state), getattr(self.ddp_handler, "find_unused_parameters", False)
-        return dataclasses.replace(policy, base_plan=policy.base_plan.adding(self._added), ranks_may_diverge=diverge)
+        return dataclasses.replace(
+            policy, base_plan=policy.base_plan.with_values(self._added), ranks_may_diverge=diverge
+        )
 
     def _place(
         self,
@@ -321,4 +323,6 @@ class Accelerator(AccelerateAccelerator):
             list(new), loaders or self._dataloaders, split_over, self.process_index == 0, tracer
         )
         decision = prepare.place_models(self, new, known, self._request, policy, None if evaluation_mode else revise)
-        self._added += [each for each in decision.choice.plan.differences(decision.given) if not each.needs_training]
+        plan = decision.choice.plan
+        added = (each for each in plan.differences(decision.given) if not each.needs_training)
+        self._added |= {each.name: each.value_in(plan) for each in added}

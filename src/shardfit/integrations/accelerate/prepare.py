@@ -18,21 +18,24 @@ from shardfit.distributed.node_lock import is_taking_turn
 from shardfit.fsdp.sharded_parameter import ShardedParameter, patch_torch
 from shardfit.inference.placement import release
 from shardfit.lazy import materialize
+from shardfit.lazy.file_tensors import FileTensors
 from shardfit.lazy.progress import loading_bar
 from shardfit.machine.allocator import return_freed_memory
 from shardfit.memory import holdings, messages, weight_watch
 from shardfit.memory.applicability import require_applied
 from shardfit.memory.candidates import Decision, Reviser
+from shardfit.memory.disk_room import require_disk_room
 from shardfit.memory.heap import Heap
 from shardfit.memory.per_pass.chooser import chooser_for
 from shardfit.memory.per_pass.unprepared import UnpreparedHeads
 from shardfit.memory.registry import registry
+from shardfit.offload.settings import OffloadSettings
 from shardfit.spec.errors import ShardfitError
 from shardfit.spec.layout import AUTO, PIPELINE, ZERO3, Topology
 from shardfit.spec.mailbox import Expected, Placed
 from shardfit.spec.notices import announce
 from shardfit.spec.parallel_plan import ParallelPlan, ParallelRequest
-from shardfit.train import optimizers
+from shardfit.train import host_step, optimizers
 from shardfit.train.master_weights import MasterWeights
 from shardfit.train.parallelize import bytes_to_read, parallelize
 from shardfit.train.policy import TrainingPolicy
@@ -84,6 +87,10 @@ def place_models(
     if request.layout == PIPELINE.name:
         announce("note: a pipeline cannot be trained, so the models that go to prepare() are placed as --layout auto")
         request = dataclasses.replace(request, layout=AUTO)
+    configured = None if request.offload_dir else policy.offload_dir
+    if configured:
+        request = dataclasses.replace(request, offload_dir=configured)
+        context().get(OffloadSettings).update(request)
     _join_group_for_offload(request.over(policy.base_plan), device)
     for model in models:
         _require_values(model)
@@ -93,12 +100,14 @@ def place_models(
 
     decision = registry().admit(list(models), known, request, policy, device, revise)
     choice, plan = decision.choice, decision.choice.plan
+    if plan.offloads_to_disk:
+        require_disk_room(decision, makes_folder=bool(configured))
     messages.announce_decision([type(model).__name__ for model in models], decision, policy)
     peaks = {need.pool.name: need.most for need in choice.options[plan]}
     ranks.communicator().report(Expected(plan.layout, peaks, choice.remark))
 
     _join_group_for_offload(plan, device)
-    if is_host(device):
+    if is_host(device) and not plan.offloads_to_disk:
         heap.before_loading(plan.sharding.sharded, choice.need.load)
     elif plan.offload != "none":
         return_freed_memory()
@@ -121,12 +130,16 @@ def give_masters(
         patch_torch()  # the master weights are sharded, also those of a replicated model
         optimizers.watch_every_optimizer()
         optimizers.give_full_state_dicts(optimizer, offloaded=True)
-    return MasterWeights(optimizer, policy.masters, offload, mesh, device)
+    files = context().get(FileTensors) if plan.offloads_to_disk else None
+    if files and not host_step.serves(optimizer):
+        name = type(optimizer).__name__
+        announce(f"note: the state of {name} stays in host memory. That of torch's elementwise optimizers goes to disk")
+    return MasterWeights(optimizer, policy.masters, offload, mesh, device, files)
 
 
 def _join_group_for_offload(plan: ParallelPlan, device: torch.device) -> None:
     """FSDP does the offloading, and needs a group even in a job of one process."""
-    if plan.offload == "all" and not is_host(device) and not ranks.in_group():
+    if plan.offloads_all and (plan.offloads_to_disk or not is_host(device)) and not ranks.in_group():
         dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
 
 
