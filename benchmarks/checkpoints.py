@@ -19,6 +19,7 @@ SIZES = {
     "base": (320, 880, 12, 2560),
     "wide": (1024, 2752, 12, 8192),
     "deep": (320, 880, 120, 25600),
+    "thin": (64, 176, 32, 512),  # so that a step is mostly what each block costs besides its arithmetic
     "tinywide": (192, 608, 6, 1728),
     "tinydeep": (64, 176, 60, 5120),
 }

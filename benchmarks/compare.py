@@ -1,7 +1,7 @@
 """shardfit beside Accelerate, hand-written FSDP2, transformers' distributed loading and DeepSpeed, on the same work.
 
 Rows: 1 host memory, 2 load time, 3 bytes read, 4 zero3 step, 5 replicate step, 6 start to exit, 7 commands, 8 growth,
-9 offloaded step.
+9 offloaded step, 10 Trainer step, 11 find_unused_parameters, 12 accumulated batches, 13 generate,
 14 a pipeline's token.
 The exit code is 1 if a run failed or a peer's results differ from shardfit's. A missed target is not a failure.
 """

@@ -26,6 +26,10 @@ _METHODS = {
     9: "the median step after warm-up, under a ZeRO-2 config with `offload_optimizer`, with so few tokens that it is "
     "mostly the optimizer's. The plain loop casts the gradients, clips, steps torch's fused AdamW and casts back, with "
     "the heap of row 4; the notes call it FSDP2. DeepSpeed steps its CPU Adam. Losses are divided by 200 to compare.",
+    10: "as row 4. shardfit runs Trainer with `deepspeed=` and no flag, and the peers run the plain loops of row 4.",
+    11: "the median step of the slowest rank under `--layout zero3`. Two models take turns in one job.",
+    12: "as row 10, with Accelerate's `accumulate`. FSDP2 reshards and reduces after every batch.",
+    13: "a greedy call for 128 new tokens, with the gathering, over their number. Two models take turns in one job.",
     14: "the time of `generate` over its 32 tokens, in float32. The pipeline and one of its ranks alone take turns.",
 }
 
@@ -72,6 +76,12 @@ def _times(record, work, measure, targets, others=()):
                 f"{measure}: {about}", [seconds(OURS), seconds(side), *beside], seconds(side), target, NAMES[side]
             )
             beside = []
+
+
+def _own_variants(record, work, measure, names, target):
+    if about := _about(record, work):
+        ours, base = (figure(record, work, OURS, key, "s", names[key]) for key in ("seconds", "baseline"))
+        yield _line(f"{measure}: {about}", [ours, base], base, target, base.name)
 
 
 def _bytes(record):
@@ -156,6 +166,24 @@ _ROWS = {
     7: _commands,
     8: _growth,
     9: _offloaded_step,
+    10: partial(
+        _times, work="trainer step", measure="Trainer's step, ZeRO-3 config", targets={"fsdp2": 1, "deepspeed": 1}
+    ),
+    11: partial(
+        _own_variants,
+        work="unused",
+        measure="Step of 32 thin blocks",
+        names={"seconds": "`find_unused_parameters`", "baseline": "a step without"},
+        target=1.05,
+    ),
+    12: partial(_times, work="accumulated step", measure="Step of 8 batches, ZeRO-3 config", targets={"fsdp2": 0.9}),
+    13: partial(
+        _own_variants,
+        work="generate",
+        measure="A token of `generate`",
+        names={"seconds": "`zero2`", "baseline": "`replicate`"},
+        target=1.1,
+    ),
     14: _two_stages,
 }
 NUMBERS = list(_ROWS)

@@ -61,6 +61,14 @@ def groups(rows, cases, chosen, setup):
         yield [partial(growth, setup, *pair) for pair in setup.growth_models.items()]
     if 9 in rows:
         yield each(offloaded_step, among=[PLAIN_LOOP, "deepspeed"])
+    if 10 in rows:
+        yield each(config_step, "trainer step", 1, among=["fsdp2", "deepspeed"])
+    if 11 in rows:
+        yield each(own_variants, "unused", "thin", among=[])
+    if 12 in rows:
+        yield each(config_step, "accumulated step", 8, among=["fsdp2"])
+    if 13 in rows:
+        yield each(own_variants, "generate", setup.step_model, among=[])
     if 14 in rows and len(setup.gpus) != 1:
         yield each(two_stages, among=[])
 
@@ -100,6 +108,18 @@ def load(side, setup, counts_bytes):
     run = sides.timed(side, setup.load_ranks, job, setup, ZERO3)
     about = f"{model}, {setup.load_ranks} ranks" + ", warm pages" * setup.warm_pages
     return _reading("load", side, about, run, **_extent(folder))
+
+
+def config_step(side, setup, work, batches):
+    batch = max(1, setup.step_batch // batches), setup.step_length
+    job = [SCRIPTS / "config_step.py", side, setup.device, checkpoint(setup.step_model), *batch, batches]
+    run = sides.timed(side, setup.ranks, job, setup, aim="steps")
+    return _reading(work, side, f"{setup.step_model}, {setup.ranks} ranks, {batch[0]} x {batch[1]} tokens a batch", run)
+
+
+def own_variants(side, setup, work, model):
+    run = sides.timed(side, setup.ranks, [SCRIPTS / "own_variants.py", setup.device, checkpoint(model), work], setup)
+    return _reading(work, side, f"{model}, {setup.ranks} ranks, 2 x 32 tokens each", run)
 
 
 def step(side, setup, layout):

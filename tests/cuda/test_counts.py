@@ -5,8 +5,8 @@ from typing import NamedTuple
 import pytest
 import torch
 from accelerate import DeepSpeedPlugin
-from accelerate.utils import GradScalerKwargs
-from support.nets import Net
+from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs
+from support.nets import Block, Net, host_exchanges
 from support.rank import start_afresh
 from support.twins import PlainAccelerator, batches, every_sharded_layout
 
@@ -53,6 +53,29 @@ def assert_step(accelerator, expected, clip=False):
 @pytest.mark.parametrize("settings", [{}, {"mixed_precision": "bf16"}, {"recompute": "all"}], ids=str)
 def test_the_host_never_waits_in_a_step(layout, settings):
     assert_step(shardfit.Accelerator(layout=layout, **settings), Step(COLLECTIVES[layout]))
+
+
+@pytest.mark.on_ranks(2)
+@pytest.mark.parametrize("offload", ["none", "cpu"])
+def test_waits_do_not_grow_with_the_depth_where_ranks_may_differ(offload):
+    def waits(blocks):
+        start_afresh()
+        handlers = [DistributedDataParallelKwargs(find_unused_parameters=True)]
+        accelerator = shardfit.Accelerator(layout="zero3", offload=offload, kwargs_handlers=handlers)
+        model = torch.nn.Sequential(*(Block() for _ in range(blocks)))
+        model._no_split_modules = ["Block"]
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.01))
+        for x in batches(accelerator, (4, 7), steps=2):
+            before, exchanges = report(), host_exchanges()
+            accelerator.backward(model(x).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+        counts = {name: report()[name] - before[name] for name in Step._fields[1:]}
+        if offload == "cpu":  # see test_offload_waits_once_for_each_gradient
+            del counts["blocking_device_to_host"]
+        return counts, host_exchanges() - exchanges
+
+    assert waits(4) == waits(32)
 
 
 @pytest.mark.on_ranks(4, nodes=2)

@@ -1,5 +1,6 @@
 """Ranks that run different blocks. With `find_unused_parameters=True` they must give what they give under DDP."""
 
+import os
 import random
 
 import pytest
@@ -78,6 +79,91 @@ def train_choosy(accelerator, walk):
 @pytest.mark.parametrize("name", WALKS)
 def test_walks(layout, name):
     same_as_ddp(lambda accelerator: train_choosy(accelerator, WALKS[name]), layout, **UNUSED)
+
+
+def in_turn(layers, x):
+    return nn.Sequential(*layers)(x)
+
+
+# What rank 1, or every rank, does in one step, after the ranks have learnt to expect all layers in turn.
+DEPARTURES = {
+    "skips": lambda layers, x: in_turn(layers[::2], x),
+    "skips all": lambda layers, x: x,
+    "reverses": lambda layers, x: in_turn(layers[::-1], x),
+    "repeats": lambda layers, x: in_turn(layers * 2, x),
+    "drops a result": lambda layers, x: (layers[1](x), in_turn(layers[2:], x))[1],
+}
+
+
+def test_departures_from_the_schedule(layout):
+    os.environ[COLLECTIVES_VARIABLE] = "fsdp" if layout == "zero3" else "in-place"  # the first also prefetches
+
+    def script(accelerator):
+        odd = [(each, is_own) for each in DEPARTURES.values() for is_own in (accelerator.process_index == 1, True)]
+        walks = iter([walk for each, is_own in odd for walk in (in_turn, in_turn, each if is_own else in_turn)])
+        model = Choosy(lambda layers, x, _: next(walks)(layers, x))
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9))
+        for x in batches(accelerator, (4, 7), 3 * len(odd)):
+            accelerator.backward(model(x).square().mean())
+            yield [weight.grad is None for weight in model.parameters()]
+            optimizer.step()
+            optimizer.zero_grad()
+        yield accelerator.get_state_dict(model)
+
+    same_as_ddp(script, layout, **UNUSED)
+
+
+def test_a_departure_beside_the_scripts_own_collective(layout):
+    def script(accelerator):
+        steps = iter(range(4))
+
+        def walk(layers, x, _):
+            is_odd = next(steps) == 2 and accelerator.process_index == 1
+            x = in_turn(layers[:1] * (1 + is_odd) + layers[1:2], x)
+            torch.distributed.all_reduce(mean := x.detach().mean())
+            return in_turn(layers[2:], x - mean / 9)
+
+        model = accelerator.prepare(Choosy(walk))
+        for x in batches(accelerator, (4, 7), 4):
+            accelerator.backward(model(x).square().mean())
+        yield [weight.grad for weight in model.parameters()]
+
+    same_as_ddp(script, layout, **UNUSED)
+
+
+def test_a_departure_before_a_gradient_within_the_forward_pass(layout):
+    def script(accelerator):
+        steps = iter(range(3))
+
+        def walk(layers, x, _):
+            is_odd = next(steps) == 2 and accelerator.process_index == 1
+            energy = in_turn(layers[: 2 - is_odd], x.requires_grad_()).square().mean()
+            return in_turn(layers[2:], torch.autograd.grad(energy, x)[0])
+
+        model = accelerator.prepare(Choosy(walk))
+        for x in batches(accelerator, (4, 7)):
+            accelerator.backward(model(x).square().mean())
+        yield [weight.grad for weight in model.parameters()]
+
+    same_as_ddp(script, layout, **UNUSED)
+
+
+def test_weights_that_a_unit_leaves_unused(layout):
+    """One is never used, one only by the loss, and one has a hook that only a gradient may call."""
+
+    def script(accelerator):
+        model, calls = Choosy(lambda layers, x, _: in_turn(layers, x)), []
+        for layer in model.layers[:3]:
+            layer.extra = nn.Parameter(torch.ones(5))
+        model.layers[2].extra.register_post_accumulate_grad_hook(calls.append)
+        wrapped = accelerator.prepare(model)
+        model.register_forward_hook(lambda model, args, output: output + model.layers[1].extra.sum())
+        for x in batches(accelerator, (4, 7)):
+            wrapped.zero_grad()
+            accelerator.backward(wrapped(x).square().mean())
+            yield [weight.grad for weight in model.parameters()], len(calls)
+
+    same_as_ddp(script, layout, **UNUSED)
 
 
 def test_with_fsdps_own_prefetching(layout):

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -152,6 +153,36 @@ def test_trl(kind, how, checkpoints, tmp_path):
     assert_same(outcome(trainer, "zero3"), expected)
     if kind == "DPO" and how != "adapter":
         assert trainer.accelerator.layout_of(trainer.ref_model) == "zero3"
+
+
+def test_grpo_under_a_stage_3_config_needs_no_deepspeed(checkpoints, tmp_path):
+    if "EMULATED_GPU_COUNT" in os.environ:
+        pytest.skip("generating is slow on emulated GPUs, and fsdp/test_spare_memory.py does it there")
+    trl = pytest.importorskip("trl")
+
+    def trained(layout, **changes):
+        changes |= {
+            "max_steps": 2,
+            "save_strategy": "no",
+            "num_generations": 2,
+            "max_completion_length": 4,
+            "beta": 0.1,
+        }
+        trainer = trl.GRPOTrainer(
+            model=str(checkpoints / "llama"),
+            args=trl.GRPOConfig(**settings(tmp_path / layout, layout, **changes)),
+            train_dataset=texts(prompt=slice(3)),
+            processing_class=tokenizer(),
+            reward_funcs=lambda completion_ids, **_: [float(sum(ids) % 7) for ids in completion_ids],
+        )
+        trainer.train()
+        assert trainer.accelerator.layout_of(trainer.model) == layout.replace("auto", "zero3")
+        return {name: weight.detach().clone() for name, weight in trainer.model.named_parameters()}
+
+    expected = trained("replicate")
+    actual = trained("auto", deepspeed={**AUTO, "zero_optimization": {"stage": 3}})
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    assert "deepspeed" not in sys.modules
 
 
 @pytest.mark.parametrize("option", ["transformers", "trl"])

@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from shardfit.distributed.ranks import host_group
+from shardfit.distributed.store_barrier import store_barrier
 from support.twins import batches
 
 
@@ -29,6 +31,11 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.head(self.encode(x)) * self.scale
+
+
+def host_exchanges():
+    """So far: on the host's group, and through the store."""
+    return host_group()._get_sequence_number_for_group() + store_barrier().position
 
 
 def square(model, x):

@@ -12,6 +12,7 @@ QUICK = (
     "explain/",
     "fsdp/test_collectives.py",
     "fsdp/test_habits.py",
+    "fsdp/test_spare_memory.py::test_accumulating",
     "fsdp/test_unused_params.py::test_walks",
     "inference/test_generate.py",
     "inference/test_indexes.py",

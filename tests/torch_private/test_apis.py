@@ -234,6 +234,35 @@ def test_gradients_are_reduced_although_fsdp_saw_no_output():
     assert model.weight.grad.to_local().tolist() == [[1]]
 
 
+@pytest.mark.on_ranks(2)
+def test_a_units_collectives_can_be_surrounded_and_made_out_of_turn():
+    model, calls = fully_shard(nn.Linear(1, 2, bias=False), mesh=mesh(), reshard_after_forward=True), []
+    private.surround_gathering(model, lambda gather: (calls.append("gather"), gather()))
+    post_backward = private.surround_reducing(model, lambda: calls.append("reduce"))
+    private.call_after_reducing(model, lambda: calls.append("after"))
+    private.stay_unsharded_when(model, lambda: True, lambda: True)
+    assert private.unsharded_parameters(model) == []
+    (shard,) = private.sharded_parameters(model)
+    assert shard is model.weight
+
+    model(torch.full((1,), 2.0 * dist.get_rank(), device=mesh().device_type)).sum().backward()
+    assert (calls, shard.grad) == (["gather", "reduce", "after"], None)
+    private.reduce_out_of_turn(model, post_backward)
+    assert shard.grad.to_local().tolist() == [[1]]
+    assert private.is_idle(model)
+    for is_gathered in (True, False):
+        private.gather_out_of_turn(model)
+        assert private.is_unsharded(model) == is_gathered
+        private.reshard(model)
+    assert calls[3:] == ["gather"] * 2
+    assert [full.shape for full in private.unsharded_parameters(model)] == [(2, 1)]
+
+
+def test_inputs_are_cast_as_fsdp_casts_them():
+    (values,), named = private.cast_inputs(((torch.ones(1),), {"ids": torch.ones(1, dtype=torch.long)}), torch.bfloat16)
+    assert (values.dtype, named["ids"].dtype) == (torch.bfloat16, torch.long)
+
+
 def test_callbacks_after_a_backward_pass_run_in_order():
     weight, calls = torch.ones((), requires_grad=True), []
 

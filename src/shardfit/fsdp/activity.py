@@ -40,7 +40,6 @@ class Activity:
     uses: int = 0  # rises whenever a unit runs or a shard is gathered
     running_units: int = 0
     exec_order: ExecOrder = field(default_factory=ExecOrder)  # of the running forward pass
-    ends_in_barrier: bool = False  # the running backward pass will end in a barrier; see unused_params.py
     alone: bool = False  # this rank runs a model without the others, on weights that they serve
     # The tensors that have a full copy, and those whose copy is to be filled again. Both are in the order of their
     # making, which is the same on ranks that run the same code.

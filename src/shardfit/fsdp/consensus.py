@@ -8,7 +8,7 @@ from shardfit.distributed.store_barrier import PATIENCE_SECONDS, Priority, vote
 from shardfit.fsdp.activity import activity
 from shardfit.fsdp.shard_record import ShardedTensor
 from shardfit.fsdp.shard_server import shard_server
-from shardfit.fsdp.unused_params import barrier
+from shardfit.fsdp.unused_params import barrier, complete_gradients
 
 # In a forward pass, a rank that does not come may wait in a collective that no barrier can see.
 _PASS_PATIENCE_SECONDS = 600
@@ -18,6 +18,7 @@ def to_read(shards: Sequence[ShardedTensor], with_gradient: bool = False, action
     """None if this rank reads these alone. Else whether the rows count on all ranks, since none has a private copy."""
     if activity().alone:
         return None
+    _complete(shards)
     private = _private_mark(shards)
     if activity().running_units:
         barrier_for(action, shards)
@@ -44,6 +45,7 @@ def to_write(shards: Sequence[ShardedTensor], *change: object) -> bool | None:
     """None if this rank is alone. Else whether `change`, which is plain data, is the same on all ranks."""
     if activity().alone:
         return None
+    _complete(shards)
     if step := activity().running_step:
         step.writes += digest(_labels(shards), change)
         return True
@@ -56,6 +58,12 @@ def to_write(shards: Sequence[ShardedTensor], *change: object) -> bool | None:
 def barrier_for(action: str, shards: Sequence[ShardedTensor]) -> None:
     if any(shard.record.may_go_unused for shard in shards):
         barrier(f"{action} {', '.join(f'weight {shard.record.key} {list(shard.shape)}' for shard in shards)}")
+
+
+def _complete(shards: Sequence[ShardedTensor]) -> None:
+    """For a gradient that the script has held on to since before the last backward pass."""
+    if any(shard.record.gradient_of for shard in shards):
+        complete_gradients(required=True)
 
 
 def _labels(shards: Sequence[ShardedTensor]) -> int:

@@ -1,8 +1,8 @@
 """Knowing when DDP would leave each rank with a gradient of its own.
 
 DDP averages in the first backward pass after a forward pass of its wrapper outside `no_sync()`. A sharded model
-averages in every backward pass, since waiting would keep the gradients whole. The sums are the same once DDP has caught
-up. Until then, whatever depends on a gradient's values is refused.
+averages in every backward pass, unless it has room to keep the gradients whole. The sums are the same once DDP has
+caught up. Until then, whatever depends on a gradient's values is refused.
 """
 
 from collections.abc import Iterable
@@ -51,6 +51,7 @@ class GradientSync:
         self.cast_at = ""  # a line
         self._is_expected = self._was_skipped = False
         self._has_unsynced = True  # an earlier wrapper's may have left some
+        self._last_reason: str | None = None
         self._successor: GradientSync | None = None
         self._is_averaged: dict[torch.Tensor, bool] = {}  # by DDP, for each weight
         for earlier in {weight.record.sync for weight in weights if hasattr(weight, "record")} - {None}:
@@ -72,11 +73,16 @@ class GradientSync:
         self._was_skipped = not averages
 
     @property
+    def is_accumulating(self) -> bool:
+        """Whether the running backward pass is under `no_sync()`."""
+        return self._was_skipped and not self._is_expected
+
+    @property
     def pending_reason(self) -> str | None:
         """Why DDP would not average in the running backward pass."""
         if self.cast_at and self.is_ddp:
             return _CAST.format(self.cast_at)
-        if self._was_skipped and not self._is_expected:
+        if self.is_accumulating:
             return _NO_SYNC if self._honours_no_sync else None
         return _UNWRAPPED if self.is_ddp and not self._is_expected else None
 
@@ -85,7 +91,14 @@ class GradientSync:
         return self.pending_reason is _UNWRAPPED
 
     def _end_backward(self, may_differ: bool) -> None:
-        reason, self._is_expected = self.pending_reason, False
+        self._last_reason, self._is_expected = self.pending_reason, False
+        self._mark_gradients(self._last_reason, may_differ)
+
+    def after_late_reduction(self) -> None:
+        """Of gradients that the last backward passes have left unreduced. A collective."""
+        self._mark_gradients(self._last_reason, may_differ=True)
+
+    def _mark_gradients(self, reason: str | None, may_differ: bool) -> None:
         found = [
             (gradient, is_averaged) for w, is_averaged in self._is_averaged.items() if (gradient := w.grad) is not None
         ]

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from shardfit import torch_private
 from shardfit.distributed.fingerprint import fingerprint
 from shardfit.distributed.store_barrier import vote
-from shardfit.fsdp import consensus, full_copies, gradient_sync, local_shards
+from shardfit.fsdp import consensus, full_copies, gradient_sync, local_shards, unused_params
 from shardfit.fsdp.activity import activity
 from shardfit.fsdp.set_data import require_unchanged
 from shardfit.fsdp.shard_record import ShardedTensor, ShardRecord
@@ -98,6 +98,7 @@ def _average(shard: ShardedTensor, gradient: torch.Tensor) -> DTensor:
             )
     else:
         gradient = run_hooks(record, gradient)
+        unused_params.note_gradient_outside_unit(record)
         # A penalty on the weights alone may have a backward pass of its own, and is the same on every rank.
         is_same = record.sync and record.sync.is_bypassed and vote("compare gradients", fingerprint(gradient))
         gradient_sync.note_gradient(record.sync, may_differ=not is_same)

@@ -12,9 +12,7 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from shardfit import fsdp, lazy, torch_private
-from shardfit.distributed.store_barrier import Priority
-from shardfit.fsdp.activity import activity
-from shardfit.fsdp.private_copies import barrier_before_use
+from shardfit.fsdp.generation import ShardedGeneration
 from shardfit.fsdp.quantized_layers import adapt_layer
 from shardfit.fsdp.sharded_parameter import ShardedParameter
 from shardfit.fsdp.spill import Spill
@@ -23,13 +21,12 @@ from shardfit.models.adapter import adapter_for
 from shardfit.models.encoding import sharded_parts
 
 
-def adapt_methods(model: nn.Module, name: str, shards: list[ShardedParameter]) -> None:
-    """`name` is the model's on every rank."""
+def adapt_methods(model: nn.Module, generation: ShardedGeneration) -> None:
     for module in model.modules():
         if next(module.parameters(), None) is not None:
             torch_private.replace_apply(module, functools.partial(_convert, module))
         if hasattr(type(module), "generate") and "synced_gpus" in inspect.signature(module.generate).parameters:  # type: ignore[arg-type]
-            _wrap(module, "generate", functools.partial(_generate, name, shards))
+            _wrap(module, "generate", functools.partial(generation.generate, module))
         if hasattr(type(module), "save_pretrained"):
             _wrap(module, "save_pretrained", functools.partial(_save_pretrained, module))
         if hasattr(type(module), "load_adapter"):
@@ -59,18 +56,6 @@ def _convert(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor],
         if (dtype := convert(shard.new_empty([0] * shard.ndim)).dtype) != shard.dtype:
             shard.data = shard.detach().to(dtype)
     return module
-
-
-def _generate(
-    name: str, shards: list[ShardedParameter], generate: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    if activity().running_units or activity().alone or barrier_before_use(shards, "generate", Priority.EVALUATE, name):
-        return generate(*args, **({**kwargs, "synced_gpus": False} if activity().alone else kwargs))
-    activity().alone = True
-    try:
-        return generate(*args, **{**kwargs, "synced_gpus": False})
-    finally:
-        activity().alone = False
 
 
 def _save_pretrained(model: nn.Module, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -24,6 +24,7 @@ from shardfit.fsdp import consensus, data_ptr, full_copies, full_ops, gradients,
 from shardfit.fsdp.activity import activity
 from shardfit.fsdp.set_data import rebind
 from shardfit.fsdp.shard_record import ShardedTensor, ShardRecord
+from shardfit.fsdp.unused_params import complete_gradients
 from shardfit.patching import torch_patches
 from shardfit.patching.patcher import AppliedPatches, Patcher
 from shardfit.spec.errors import ShardfitError
@@ -103,11 +104,16 @@ class ShardedParameter(ShardedTensor):
         if torch.compiler.is_dynamo_compiling():
             gradient = _uncompiled(getattr, self, "grad")
             return gradient
+        is_complete = complete_gradients(required=False)
         if event := self.record.gradient_arrives:
             event.synchronize()
             self.record.gradient_arrives = None
         with torch_private.without_subclass_functions():
             gradient = super().grad
+            if gradient is None and not is_complete and getattr(self.record.unit_tensor(), "grad", None) is not None:
+                gradient = local_shards.empty_shards(self, self.device_mesh, local_shards.held(self).device)
+                torch_private.local_tensor(gradient).zero_()  # to which the reduction will add
+                torch.Tensor.grad.__set__(self, gradient)  # type: ignore[union-attr]
         if isinstance(gradient, DTensor) and not isinstance(gradient, ShardedParameter):
             ShardedParameter.of(gradient, self._gradient_record())
         return gradient
@@ -115,6 +121,8 @@ class ShardedParameter(ShardedTensor):
     @grad.setter
     @torch.compiler.disable
     def grad(self, value: torch.Tensor | None) -> None:
+        if not complete_gradients(required=value is not None) and (in_unit := self.record.unit_tensor()) is not None:
+            in_unit.grad = None  # as under DDP, a rank can discard its own part alone
         full = None
         if value is not None and not isinstance(value, DTensor):
             full, value = (

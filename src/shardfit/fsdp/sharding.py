@@ -15,6 +15,7 @@ from shardfit import torch_private
 from shardfit.distributed.devices import is_host
 from shardfit.distributed.ranks import all_gather_object
 from shardfit.fsdp import full_copies, local_shards
+from shardfit.fsdp.generation import ShardedGeneration
 from shardfit.fsdp.gloo_collectives import forgo_overlap, uses_in_place_collectives
 from shardfit.fsdp.gradients import average_stray_gradients
 from shardfit.fsdp.module_methods import adapt_methods, left_out_of_copies
@@ -23,6 +24,7 @@ from shardfit.fsdp.shard_record import ShardRecord
 from shardfit.fsdp.shard_server import shard_server
 from shardfit.fsdp.sharded_parameter import ReplacedParameter, ShardedParameter, current, patch_torch
 from shardfit.fsdp.slots import Slots, place
+from shardfit.fsdp.spare_memory import Room, SpareMemory
 from shardfit.fsdp.state_dict import give_full_state_dicts
 from shardfit.fsdp.unit_hooks import UnitHooks
 from shardfit.fsdp.unused_params import UnusedParams
@@ -49,6 +51,7 @@ class Sharding:
     reduce_dtype: torch.dtype | None = None
     ranks_may_diverge: bool = False
     weights_may_go_unused: bool = False
+    room: Room | None = None
 
 
 def shard_model(model: nn.Module, how: Sharding, done: Callable[[int], None]) -> None:
@@ -83,11 +86,11 @@ def _shard(model: nn.Module, how: Sharding, done: Callable[[int], None]) -> None
             if unit.is_root:
                 torch_private.finish_sharding(unit.module)
 
-    unused = (
-        UnusedParams(model, {unit.module for unit in wrapping.units})
-        if how.ranks_may_diverge or how.weights_may_go_unused
-        else None
-    )
+    spare = SpareMemory(how.room, type(model).__name__, how.plan.layout) if how.room else None
+    unused = None
+    if how.ranks_may_diverge or how.weights_may_go_unused:
+        modules = {unit.module for unit in wrapping.units}
+        unused = UnusedParams(model, modules, spare if spare and spare.room.in_training else None)
     for shard in shards.values():
         shard.record.may_go_unused = unused is not None
     names = {module: f"{path or type(model).__name__} of model {name}" for path, module in model.named_modules()}
@@ -101,10 +104,12 @@ def _shard(model: nn.Module, how: Sharding, done: Callable[[int], None]) -> None
             offloaded.attach(unit.module, [shard for shard, _ in weights])
         if in_place := uses_in_place_collectives(how.device):
             forgo_overlap(unit.module)
-        hooks.attach(weights, unused, in_place)
+        hooks.attach(weights, unused, in_place, how.gather_dtype)
+        if spare and weights:
+            spare.add(hooks)
         unit.parameters = []
     give_full_state_dicts(model)
-    adapt_methods(model, name, everything)
+    adapt_methods(model, ShardedGeneration(name, everything, unused, spare))
     full_copies.settle([])
     for shard in shards.values():
         if shard.record.copy:  # which may have other values than rank 0's

@@ -11,12 +11,12 @@ from shardfit.spec.errors import ShardfitError
 from shardfit.spec.frames import script_line
 
 Slots = list[tuple[nn.Module, str]]
-_DELETED: Any = object()
+DELETED: Any = object()
 
 
 def place(tensor: torch.Tensor, slots: Slots) -> None:
     for module, name in slots:
-        if tensor is _DELETED:
+        if tensor is DELETED:
             torch_private.own_parameters(module).pop(name, None)
         elif type(module).__setattr__ is nn.Module.__setattr__ or not isinstance(tensor, nn.Parameter):
             torch_private.own_parameters(module)[name] = tensor
@@ -29,7 +29,7 @@ def replacements(weights: Iterable[tuple[Any, Slots]], may_replace: bool) -> lis
     found = []
     for shard, slots in weights:
         for module, name in slots:
-            standing = torch_private.own_parameters(module).get(name, _DELETED)
+            standing = torch_private.own_parameters(module).get(name, DELETED)
             if standing is shard or (standing is not None and standing is shard.record.unit_tensor()):
                 continue
             if hasattr(type(standing), "stands_for_shard") and standing.shard is shard:

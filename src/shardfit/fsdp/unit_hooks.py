@@ -2,12 +2,14 @@
 
 They run in this order: `before`, FSDP gathers, `entered`, the module, `leaving`, FSDP frees or keeps, `left`.
 
-A rank that evaluates without the others leaves FSDP out, and runs each unit on weights that they serve.
+A rank that evaluates without the others leaves FSDP out, and runs each unit on weights that they serve. So does a
+unit that is `held`, on weights that it has gathered once.
 """
 
+import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from torch import nn
 from shardfit import torch_private
 from shardfit.distributed.context import context
 from shardfit.distributed.store_barrier import Priority
-from shardfit.fsdp import full_copies, gradient_sync
+from shardfit.fsdp import full_copies, gradient_sync, unused_params
 from shardfit.fsdp.activity import activity
 from shardfit.fsdp.double_backward import DoubleBackward
 from shardfit.fsdp.exec_order import ExecOrder
@@ -25,11 +27,16 @@ from shardfit.fsdp.private_copies import barrier_before_use, require_shared
 from shardfit.fsdp.set_data import require_unchanged
 from shardfit.fsdp.shard_server import shard_server
 from shardfit.fsdp.sharded_parameter import ShardedParameter
-from shardfit.fsdp.slots import Slots, place, replacements
+from shardfit.fsdp.slots import DELETED, Slots, place, replacements
+from shardfit.fsdp.spare_memory import SpareMemory, kept
 from shardfit.fsdp.state_dict import Snapshots
 from shardfit.fsdp.unit_writes import UnitWrites, has_saved_views
-from shardfit.fsdp.unused_params import UnusedParams, barrier
+from shardfit.fsdp.unused_params import UnusedParams
 from shardfit.models.encoding import encode_like
+
+
+class AllUnits(weakref.WeakValueDictionary[str, "UnitHooks"]):
+    """A component of the context: by name, in the order of their making."""
 
 
 class UnitHooks:
@@ -46,12 +53,16 @@ class UnitHooks:
 
         `name` is the unit's on every rank, and `of_model` are the shards of all units.
         """
-        self._module, self._name, self._of_model = module, name, of_model
+        self.module, self._name, self._of_model = module, name, of_model
         self._exec_order = ExecOrder()
-        self._went_alone = self._in_place = False
+        context().get(AllUnits)[name] = self
+        self._went_alone = self._in_place = self._is_held = self._awaits_backward = False
+        self._gather_dtype: torch.dtype | None = None
         self._is_root, self._keep = is_root, keep
         self._first_use: Callable[[], None] | None = first_use
         self._unused: UnusedParams | None = None
+        self._spare: SpareMemory | None = None  # if the unit may stay gathered where its layout would free it
+        self.shards: Sequence[ShardedParameter] = []
         self._weights: list[tuple[ShardedParameter, Slots]] = []
         self._full_params: list[torch.Tensor] = []  # FSDP reuses these tensors, and only frees their storage
         self._watched: set[int] = set()
@@ -63,25 +74,79 @@ class UnitHooks:
         module.register_forward_hook(self._leaving)
 
     def attach(
-        self, weights: list[tuple[ShardedParameter, Slots]], unused: UnusedParams | None, in_place: bool
+        self,
+        weights: list[tuple[ShardedParameter, Slots]],
+        unused: UnusedParams | None,
+        in_place: bool,
+        gather_dtype: torch.dtype | None,
     ) -> None:
         """Call after `fully_shard`."""
-        self._weights, self._unused, self._in_place = weights, unused, in_place
-        torch_private.skip_fsdp_when(self._module, lambda: activity().alone)
-        self._module.register_forward_pre_hook(self._before, prepend=True)
-        self._module.register_forward_hook(self._left, always_call=True)
-        if weights:
-            torch_private.call_before_backward(self._module, self._before_backward)
-        if self._keep and weights:
-            torch_private.stay_unsharded_in_state_dicts(self._module)
-        if unused and weights:
-            unused.join(self._module, [shard for shard, _ in weights], lambda: self._full_params, self._lend_shards)
-        if weights:
-            torch_private.call_before_reducing(self._module, self._before_reducing)
-            torch_private.put_off_reducing_when(self._module, lambda: self._second_order.is_held)
+        self._weights, self._unused, self._in_place, self._gather_dtype = weights, unused, in_place, gather_dtype
+        self.shards = [shard for shard, _ in weights]
+        torch_private.skip_fsdp_when(self.module, lambda: activity().alone)
+        self.module.register_forward_pre_hook(self._before, prepend=True)
+        self.module.register_forward_hook(self._left, always_call=True)
+        if not weights:
+            return
+        self._spare = unused.spare if unused else None
+        torch_private.call_before_backward(self.module, self._before_backward)
+        if self._keep or self._spare:
+            torch_private.stay_unsharded_in_state_dicts(self.module)
+        if unused:
+            unused.join(self.module, self._lend_shards)
+        if self._spare:
+            torch_private.stay_unsharded_when(self.module, self._stays, lambda: self._stays() and kept().accumulates)
+            torch_private.call_after_reducing(self.module, self._place_shards_if_gathered)
+        torch_private.call_before_reducing(self.module, self._before_reducing)
+        torch_private.put_off_reducing_when(self.module, lambda: self._second_order.is_held)
+
+    @property
+    def casts(self) -> bool:
+        return self._gather_dtype is not None
+
+    def release(self) -> None:
+        """End a stay in spare memory. What the layout itself keeps for a backward pass stays."""
+        is_needed = self._is_held or (self._keep and self._awaits_backward) or not torch_private.is_idle(self.module)
+        if not is_needed and torch_private.is_unsharded(self.module):
+            self._free()
+
+    def _free(self) -> None:
+        """Between calls, when the script may have put other tensors in the weights' places."""
+        found = replacements(self._weights, may_replace=True)
+        torch_private.reshard(self.module)
+        for tensor, slots in found:
+            place(tensor, slots)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Gather the unit, with the other ranks. This rank may then run it alone, without gradients."""
+        self._replacements = replacements(self._weights, may_replace=True)
+        self._get_ready()
+        with torch.inference_mode(False), torch.no_grad():
+            self.module.unshard()
+        self._use_full_params()
+        for full, (_, slots) in zip(self._full_params, self._weights, strict=True):
+            place(full.requires_grad_(False), slots)
+        self._own_writes.begin(self.module.training)
+        self._place_replacements()
+        self._is_held = True
+        try:
+            yield
+            self._own_writes.end()
+        finally:
+            self._is_held, self._replacements = False, []
+            self._own_writes.abandon()
+            for full, shard in zip(self._full_params, self.shards, strict=True):
+                full.requires_grad_(shard.requires_grad)
+            self._free()
+
+    def _stays(self) -> bool:
+        return self._spare is not None and self._spare.keeps_weights
 
     @torch.compiler.disable
     def _before(self, module: Any, args: Any) -> None:
+        if self._is_held:
+            return
         activity().running_units += 1
         activity().uses += 1
         if _is_in_shared_forward_pass() and activity().running_units == 1:
@@ -90,12 +155,14 @@ class UnitHooks:
                 activity().alone = self._went_alone = not self._all_ranks_run()
             finally:
                 activity().running_units = 1
-            activity().exec_order, activity().ends_in_barrier = self._exec_order, False
+            activity().exec_order = self._exec_order
             self._exec_order.begin()
+            if self._unused and not activity().alone:
+                self._unused.begin_forward(self._name)
         elif _is_in_shared_forward_pass() and not self._unused:
             activity().exec_order.reach(f"run {self._name}")
         self._replacements = replacements(self._weights, may_replace=not torch.is_grad_enabled())
-        shards = [shard for shard, _ in self._weights]
+        shards = self.shards
         if activity().alone:
             values = context().get(Snapshots).take(shards)
             full_params = [
@@ -105,7 +172,13 @@ class UnitHooks:
                 place(encode_like(full, shard), slots)
             self._lone_writes = UnitWrites(shards, full_params, self._name)
             return
-        for shard in shards:
+        self._get_ready()
+        if self._in_place and not torch_private.in_backward_pass():
+            module.unshard()
+
+    def _get_ready(self) -> None:
+        """To be gathered."""
+        for shard in self.shards:
             if shard.record.copy:  # of a model that runs inside another, or that writes to another unit's weights
                 full_copies.settle([shard.record])
                 require_shared(shard)
@@ -115,18 +188,14 @@ class UnitHooks:
             self._own_writes.abandon()
         if self._writes != activity().writes:
             self._follow_dtypes()
-            if self._keep and not self._first_use:
-                module.reshard()  # it may still be whole from a forward pass that had no backward pass
-        if self._unused:
-            self._unused.enter(module)
+            if not self._first_use and (self._keep or (self._spare and not torch_private.in_backward_pass())):
+                torch_private.reshard(self.module)  # it may still be whole from a pass that had no backward pass
         if self._first_use:
             # FSDP's lasting buffers must not be inference tensors, or the model could never be trained.
             with torch.inference_mode(False), torch.no_grad():
                 self._first_use()
-                module.unshard()
+                self.module.unshard()
             self._first_use = None
-        if self._in_place and not torch_private.in_backward_pass():
-            module.unshard()
         self._writes = activity().writes
 
     def _all_ranks_run(self) -> bool:
@@ -137,19 +206,17 @@ class UnitHooks:
         fix = "To evaluate on one rank, do so under torch.no_grad(). "
         return barrier_before_use(self._of_model, "run a sharded model with gradients", detail=self._name, fix=fix)
 
-    def _lend_shards(self, stay_gathered: bool) -> None:
+    def _lend_shards(self) -> None:
         """Take part in a gathering that only other ranks want, and leave the unit as it was."""
         self._follow_dtypes()
-        standing = self._standing()
+        slots = [slot for _, slots in self._weights for slot in slots]
+        standing = [torch_private.own_parameters(module).get(name, DELETED) for module, name in slots]
         with torch.inference_mode(False), torch.no_grad():
             if self._first_use:
                 self._first_use()
-            self._module.reshard()
-            self._module.unshard()
-            if not stay_gathered:
-                self._module.reshard()
-        for tensor, (_, slots) in zip(standing, self._weights, strict=True):
-            place(tensor, slots)
+            torch_private.gather_out_of_turn(self.module)
+        for tensor, slot in zip(standing, slots, strict=True):
+            place(tensor, [slot])
 
     def _standing(self) -> list[torch.Tensor]:
         """What the module has in the place of each weight."""
@@ -157,8 +224,8 @@ class UnitHooks:
 
     def _follow_dtypes(self) -> None:
         if any(shard.record.has_new_rows for shard, _ in self._weights):
-            self._module.reshard()
-            torch_private.adopt_new_dtypes(self._module)
+            torch_private.reshard(self.module)
+            torch_private.adopt_new_dtypes(self.module)
             self._full_params, self._watched = [], set()
             for shard, _ in self._weights:
                 shard.record.has_new_rows = False
@@ -167,22 +234,27 @@ class UnitHooks:
 
     @torch.compiler.disable
     def _entered(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_held:
+            return torch_private.cast_inputs((args, kwargs), self._gather_dtype) if self._gather_dtype else None
         if activity().alone:
             self._lone_writes.begin(module.training)
             self._place_replacements()
             return None
+        self._use_full_params()
+        self._hook_gradients()
+        self._own_writes.begin(module.training)
+        self._place_replacements()
+        return tuple(map(self._taken_in, args)), {name: self._taken_in(value) for name, value in kwargs.items()}
+
+    def _use_full_params(self) -> None:
         if not self._full_params:
             self._take_full_params()
         for (shard, slots), full in zip(self._weights, self._full_params, strict=True):
             vars(encode_like(full, shard)).update(shard.own_attributes())
             if torch.is_grad_enabled():
                 shard.record.rebound = None
-            if self._keep:
+            if self._keep or self._spare:
                 place(full.requires_grad_(shard.requires_grad), slots)
-        self._hook_gradients()
-        self._own_writes.begin(module.training)
-        self._place_replacements()
-        return tuple(map(self._taken_in, args)), {name: self._taken_in(value) for name, value in kwargs.items()}
 
     def _hook_gradients(self) -> None:
         for index, ((shard, _), full) in enumerate(zip(self._weights, self._full_params, strict=True)):
@@ -191,7 +263,7 @@ class UnitHooks:
                 full.register_hook(self._gradient_hook(shard))
 
     def _take_full_params(self) -> None:
-        shards, self._full_params = [shard for shard, _ in self._weights], self._standing()
+        shards, self._full_params = self.shards, self._standing()
         self._own_writes = UnitWrites(shards, self._full_params, self._name)
         for shard, full, memory in zip(shards, self._full_params, self._own_writes.memories, strict=True):
             shard.record.unit_tensor, shard.record.unit_memory = weakref.ref(full), memory
@@ -207,27 +279,29 @@ class UnitHooks:
         return value
 
     @torch.compiler.disable
-    def _gather_for_backward(self, gradient: torch.Tensor | None = None) -> None:
-        torch_private.reduce_at_end_of_backward(self._module)
+    def _gather_for_backward(self) -> None:
+        torch_private.reduce_at_end_of_backward(self.module)
         if self._unused:
-            self._unused.barrier_after_backward()
-            self._unused.enter(self._module)
+            unused_params.begin_backward()
         if self._weights:
-            self._module.unshard()
+            self.module.unshard()
 
     def _before_backward(self) -> None:
+        if self._unused:
+            unused_params.begin_backward()
         for (shard, slots), full in zip(self._weights, self._full_params, strict=True):
             if shard.record.copy or shard.record.rebound:
                 full_copies.settle([shard.record])
                 if shard.record.private is not None or has_saved_views(full):
                     require_unchanged(shard)
-            if self._keep:  # for a forward pass that is recomputed inside the unit's hooks
+            if self._keep or self._spare:  # for a forward pass that is recomputed inside the unit's hooks
                 place(full, slots)
         self._hook_gradients()
         self._second_order.before_backward()
-        self._own_writes.begin(self._module.training)
+        self._own_writes.begin(self.module.training)
 
     def _before_reducing(self) -> None:
+        self._awaits_backward = False
         self._own_writes.end()
         if any(full.grad is not None for full in self._full_params):
             gradient_sync.note_gradient(self._weights[0][0].record.sync)
@@ -235,15 +309,17 @@ class UnitHooks:
     def _gradient_hook(self, shard: ShardedParameter) -> Callable[[torch.Tensor], torch.Tensor]:
         def hook(gradient: torch.Tensor) -> torch.Tensor:
             if self._is_root:  # whose output may be an object that FSDP cannot look into
-                torch_private.reduce_at_end_of_backward(self._module)
+                torch_private.reduce_at_end_of_backward(self.module)
                 if self._unused:
-                    self._unused.barrier_after_backward()
+                    unused_params.begin_backward()
             return run_hooks(shard.record, gradient)
 
         return hook
 
     @torch.compiler.disable
     def _leaving(self, module: Any, args: Any, output: Any) -> Any:
+        if self._is_held:
+            return handed_out(output, self._full_params)
         if activity().alone:
             self._lone_writes.end()
         else:
@@ -253,34 +329,48 @@ class UnitHooks:
             if not self._replacements:
                 replacements(self._weights, may_replace=False)
         output = handed_out(output, self._full_params)
-        if self._unused and not activity().alone:
-            for tensor in tensors_in(output):  # before FSDP's own hooks, which would gather unannounced
-                if tensor.grad_fn:
-                    tensor.register_hook(self._gather_for_backward)
         if _is_in_shared_forward_pass() and activity().running_units == 1:
             for tensor in tensors_in(output):
                 if tensor.grad_fn:
-                    tensor.register_hook(lambda _: gradient_sync.begin_backward())
+                    tensor.register_hook(self._begin_backward)
             if self._unused:
-                barrier("end a forward pass")
+                self._unused.end_forward()
             self._exec_order.end()
         return output
 
     @torch.compiler.disable
+    def _begin_backward(self, gradient: torch.Tensor) -> None:
+        if self._unused:
+            unused_params.begin_backward()
+        gradient_sync.begin_backward()
+
+    @torch.compiler.disable
     def _left(self, module: Any, args: Any, output: Any) -> None:
+        if self._is_held:
+            return
         activity().running_units -= 1
         alone, activity().alone = activity().alone, activity().alone and not self._went_alone
         self._went_alone = False
-        if self._keep and not alone and not torch.is_grad_enabled():
+        self._awaits_backward |= torch.is_grad_enabled()
+        if self._keep and not alone and not torch.is_grad_enabled() and not self._stays():
             module.reshard()
         elif self._keep or alone:
-            # The script must find the shards, for `model.zero_grad()` between forward and backward, say.
-            for shard, slots in self._weights:
-                place(shard, slots)
+            self._place_shards()
+        elif self._spare and not torch_private.in_backward_pass():
+            self._place_shards_if_gathered()
         self._place_replacements()
         self._replacements = []
         if alone:
             self._lone_writes = UnitWrites([], [], self._name)
+
+    def _place_shards(self) -> None:
+        """The script must find the shards, for `model.zero_grad()` between forward and backward, say."""
+        for shard, slots in self._weights:
+            place(shard, slots)
+
+    def _place_shards_if_gathered(self) -> None:
+        if torch_private.is_unsharded(self.module):
+            self._place_shards()
 
 
 def _is_in_shared_forward_pass() -> bool:

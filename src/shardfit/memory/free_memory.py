@@ -7,6 +7,7 @@ import torch
 
 from shardfit.distributed.context import context
 from shardfit.distributed.devices import is_host
+from shardfit.fsdp.unused_params import give_back_if_short
 from shardfit.memory.budgets import Budgets
 from shardfit.memory.heap import Heap
 from shardfit.spec.parallel_plan import ParallelRequest
@@ -29,4 +30,7 @@ class FreeMemory:
             if is_host(self.device) and 2 * need > self._bytes and context().get(Heap).when_short():
                 self._bytes = budgets.free(self._request, self.device, held)
             self._stale_at = time.monotonic() + _FRESH_SECONDS
+        if give_back_if_short(need, self._bytes):
+            self._stale_at = 0
+            return self.for_need(need)
         return self._bytes

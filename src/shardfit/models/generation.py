@@ -49,6 +49,10 @@ class GenerationAdapter:
         """For each block of the decoder, in order. It may go on past the last."""
         return ()
 
+    def cache_bytes(self, model: nn.Module, arguments: Arguments) -> int | None:
+        """The most that this call of `generate` caches, where that is known."""
+        return None
+
     def as_cache(self, value: object) -> KVCache | None:
         return None
 

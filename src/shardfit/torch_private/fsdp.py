@@ -185,6 +185,101 @@ def call_before_reducing(unit: Any, callback: Callable[[], None]) -> None:
     group.post_backward = post_backward
 
 
+def call_after_reducing(unit: Any, callback: Callable[[], None]) -> None:
+    group = unit._get_fsdp_state()._fsdp_param_group
+    original = group.post_backward
+
+    def post_backward(*unused: object) -> None:
+        original(*unused)
+        callback()
+
+    group.post_backward = post_backward
+
+
+def surround_reducing(unit: Any, instead: Callable[[], None]) -> Callable[[], None]:
+    """Returns FSDP's end of the unit's backward pass, which `instead` is to call."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    original: Callable[[], None] = group.post_backward
+    group.post_backward = torch.compiler.disable(lambda *unused: instead())
+    return original
+
+
+def reduce_out_of_turn(unit: Any, post_backward: Callable[[], None]) -> None:
+    """With what `surround_reducing` has returned. The unit stays as it is, and the current stream gets the results."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    before, group.reshard_after_backward = group.reshard_after_backward, False
+    try:
+        with group.use_training_state(group._training_state):
+            post_backward()
+    finally:
+        group.reshard_after_backward = before
+    group.finalize_backward()
+
+
+def surround_gathering(unit: Any, around: Callable[[Callable[[], None]], None]) -> None:
+    """`around` is given each call that begins an all-gather, prefetching included, and is to make it."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    original = group.unshard
+
+    @torch.compiler.disable
+    def unshard(async_op: bool = False) -> None:
+        if group._all_gather_result is None and not group.is_unsharded:
+            around(lambda: original(async_op))
+
+    group.unshard = unshard
+
+
+def gather_out_of_turn(unit: Any) -> None:
+    """Make the unit's all-gather, whatever state it is in. It returns to that, but for what stands in its modules."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    was_unsharded, prefetched, group._all_gather_result = group.is_unsharded, group._all_gather_result, None
+    with group.use_training_state(type(group._training_state).IDLE):
+        group._to_sharded()
+        group.unshard()
+        group.wait_for_unshard()
+        if not was_unsharded:
+            group._to_sharded()
+    group._all_gather_result = prefetched
+
+
+def stay_unsharded_when(unit: Any, after_forward: Callable[[], bool], after_backward: Callable[[], bool]) -> None:
+    group = unit._get_fsdp_state()._fsdp_param_group
+    original, stays = group.reshard, {"FORWARD": after_forward, "POST_BACKWARD": after_backward}
+    group.reshard = lambda: None if stays.get(group._training_state.name, bool)() else original()
+
+
+def reshard(unit: Any) -> None:
+    """Unlike the unit's own method, also after a forward pass that has failed."""
+    if group := unit._get_fsdp_state()._fsdp_param_group:
+        group._to_sharded()
+
+
+def is_unsharded(unit: Any) -> bool:
+    return bool(unit._get_fsdp_state()._fsdp_param_group.is_unsharded)
+
+
+def is_idle(unit: Any) -> bool:
+    """Whether neither its forward pass nor its backward pass is running."""
+    return unit._get_fsdp_state()._fsdp_param_group._training_state.name in ("IDLE", "POST_BACKWARD")
+
+
+def sharded_parameters(unit: Any) -> list[Any]:
+    return [parameter.sharded_param for parameter in unit._get_fsdp_state()._fsdp_param_group.fsdp_params]
+
+
+def unsharded_parameters(unit: Any) -> list[torch.Tensor]:
+    """In the same order. There are none before the unit's first gathering, and their memory may be freed."""
+    parameters = unit._get_fsdp_state()._fsdp_param_group.fsdp_params
+    return [each._unsharded_param for each in parameters] if hasattr(parameters[0], "_unsharded_param") else []
+
+
+def cast_inputs(inputs: Any, dtype: torch.dtype) -> Any:
+    """As FSDP does with the arguments of a unit under mixed precision."""
+    from torch.distributed.utils import _apply_to_tensors
+
+    return _apply_to_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, inputs)
+
+
 def put_off_reducing_when(unit: Any, is_put_off: Callable[[], bool]) -> None:
     """While `is_put_off()`, the unit stays unsharded and keeps its gradients."""
     group = unit._get_fsdp_state()._fsdp_param_group

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardfit.distributed.devices import is_host
 from shardfit.fsdp import sharding
+from shardfit.fsdp.spare_memory import Room
 from shardfit.lazy import materialize, own_weights
 from shardfit.spec.parallel_plan import BY_COST, ParallelPlan, Technique
 from shardfit.train import block_calls
@@ -31,6 +32,7 @@ def parallelize(
     policy: TrainingPolicy,
     unmoved: Collection[nn.Module] = (),
     chooser_for: Callable[[nn.Module, list[nn.Module]], block_calls.Chooser | None] = lambda model, blocks: None,
+    room: Room | None = None,
     on_read: Callable[[int], None] = lambda size: None,
 ) -> list[Applied]:
     """Change the models in place: first by the techniques, then by the layout, which reads the weights.
@@ -42,6 +44,7 @@ def parallelize(
         mesh: over which to shard, or None to replicate.
         unmoved: replicated models that the script moves to the device itself.
         chooser_for: given a model and its blocks, what may change their settings for single calls.
+        room: what a sharded model may do with spare memory.
         on_read: is told the bytes that this rank has read from files.
     """
     applied = []
@@ -66,7 +69,7 @@ def parallelize(
         else:
             dtypes = policy.gather_dtype, policy.reduce_dtype
             how = sharding.Sharding(
-                plan, mesh, device, *dtypes, policy.ranks_may_diverge, policy.tolerates_unused_weights
+                plan, mesh, device, *dtypes, policy.ranks_may_diverge, policy.tolerates_unused_weights, room
             )
             sharding.shard_model(model, how, on_read)
     return applied

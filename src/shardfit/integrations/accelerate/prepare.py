@@ -29,6 +29,7 @@ from shardfit.memory.heap import Heap
 from shardfit.memory.per_pass.chooser import chooser_for
 from shardfit.memory.per_pass.unprepared import UnpreparedHeads
 from shardfit.memory.registry import registry
+from shardfit.memory.room import room_for
 from shardfit.offload.settings import OffloadSettings
 from shardfit.spec.errors import ShardfitError
 from shardfit.spec.layout import AUTO, PIPELINE, ZERO3, Topology
@@ -158,9 +159,18 @@ def _apply(
         unprepared.remove(model)
     unprepared.follow(accelerator, request, device)
     choose = functools.partial(chooser_for, request, decision, device)
+    room = room_for(request, decision, device)
     with loading_bar(bytes_to_read(models, mesh)) as on_read:
         applied = parallelize(
-            models, plan, mesh, device=device, policy=policy, unmoved=unmoved, chooser_for=choose, on_read=on_read
+            models,
+            plan,
+            mesh,
+            device=device,
+            policy=policy,
+            unmoved=unmoved,
+            chooser_for=choose,
+            room=room,
+            on_read=on_read,
         )
     require_applied(applied, request, device)
     messages.announce_applied(applied)

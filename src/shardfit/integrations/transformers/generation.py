@@ -44,6 +44,23 @@ class TransformersGeneration(GenerationAdapter):
             else:
                 yield 0
 
+    def cache_bytes(self, model: PreTrainedModel, arguments: Arguments) -> int | None:
+        args, kwargs = arguments
+        given = (*args[:1], *(kwargs.get(name) for name in ("inputs", "input_ids", "inputs_embeds")))
+        prompt = next((each for each in given if isinstance(each, torch.Tensor) and each.ndim > 1), None)
+        if prompt is None or not hasattr(model, "generation_config") or not model.can_generate():
+            return None
+        config = model.config.get_text_config(decoder=True)
+        if not isinstance(layers := getattr(config, "num_hidden_layers", None), int):
+            return None
+
+        def setting(name: str) -> int:
+            return int(_setting(name, model, arguments) or 0)
+
+        sequences = len(prompt) * max(1, setting("num_beams"), setting("num_return_sequences"))
+        length = prompt.shape[1] + (setting("max_new_tokens") or setting("max_length"))
+        return sequences * length * sum(itertools.islice(self.cache_bytes_per_token(model), layers)) or None
+
     def as_cache(self, value: object) -> KVCache | None:
         """By its type, since its name differs between models and versions."""
         cache_type = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
