@@ -71,8 +71,6 @@ def test_waits_do_not_grow_with_the_depth_where_ranks_may_differ(offload):
             optimizer.step()
             optimizer.zero_grad()
         counts = {name: report()[name] - before[name] for name in Step._fields[1:]}
-        if offload == "cpu":  # see test_offload_waits_once_for_each_gradient
-            del counts["blocking_device_to_host"]
         return counts, host_exchanges() - exchanges
 
     assert waits(4) == waits(32)
