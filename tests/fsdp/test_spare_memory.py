@@ -73,6 +73,32 @@ def test_accumulating(case):
     same_as_ddp(script, "auto", ours=ours, **UNUSED)
 
 
+@pytest.mark.parametrize("offload", ["cpu", "disk"])
+def test_accumulating_on_offloaded_shards(offload, tmp_path):
+    def script(accelerator):
+        chance = random.Random(accelerator.process_index)
+        model = Tower(runs=lambda: chance.random() < 0.7)
+        return accumulate(accelerator, model, BETWEEN_BATCHES["zero_grad"], steps=2)
+
+    same_as_ddp(script, "auto", ours={**config(), "offload": offload, "offload_dir": tmp_path}, **UNUSED)
+
+
+def test_a_frozen_pass_between_the_forward_and_the_backward_pass():
+    """As when preference tuning disables an adapter for its reference."""
+
+    def script(accelerator):
+        model = accelerator.prepare(Tower())
+        for x in batches(accelerator, (4, 7), 2):
+            output = model(x)
+            with torch.no_grad():
+                reference = model.module.requires_grad_(False)(-x)
+            model.requires_grad_(True)
+            accelerator.backward((output - reference).square().mean())
+            yield [weight.grad for weight in model.parameters()]
+
+    same_as_ddp(script, "auto", ours=config())
+
+
 def discard(model, step):
     for weight in model.parameters():
         weight.grad = None
@@ -131,14 +157,22 @@ def test_a_step_gathers_and_reduces_once_unless_the_layout_is_named():
     assert (few, many, as_many) == (3 * (2 + 3 * 2), 3 * (2 + 3 * 3), exchanges)
 
 
-@pytest.mark.parametrize("is_sudden", [False, True])
-def test_one_rank_that_is_short_ends_it_for_all(is_sudden):
+def test_nothing_is_kept_where_no_block_asks_for_memory():
+    """As under torch.compile. Nothing would give it back for a long batch."""
+    with mock.patch("shardfit.torch_private.is_capturing_graphs", lambda: True):
+        assert counts_of_last_step(2)[0] == 3 * (2 + 3 * 2)
+
+
+@pytest.mark.parametrize(("is_sudden", "has_collectives"), [(False, False), (True, False), (True, True)])
+def test_one_rank_that_is_short_ends_it_for_all(is_sudden, has_collectives):
     """A sudden shortage shows only once the forward pass has begun, with another batch's gradients unreduced."""
     short, free, counts = [], Budgets.free, []
 
     def script(accelerator):
         short.clear()
         model, is_ours = Tower(), isinstance(accelerator, shardfit.Accelerator)
+        for block in model.blocks if has_collectives else ():  # as a SyncBatchNorm makes
+            block.norm.register_forward_hook(lambda _, args, output: torch.distributed.all_reduce(output.new_ones(1)))
 
         def between(wrapper, step):
             if step == 0 and accelerator.process_index == 1 and is_sudden:
@@ -154,7 +188,7 @@ def test_one_rank_that_is_short_ends_it_for_all(is_sudden):
         mock.patch("shardfit.memory.free_memory._FRESH_SECONDS", -1),
     ):
         same_as_ddp(script, "auto", ours={**config(), "tile": "none", "recompute": "none"})
-    assert counts[-1] - counts[-2] == 2 + 3 * 3
+    assert counts[-1] - counts[-2] == 2 + 3 * (3 + has_collectives)
 
 
 def llama(lora=False):

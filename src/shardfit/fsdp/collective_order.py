@@ -65,6 +65,7 @@ class CollectiveOrder:
         self.numbers = itertools.count()
         self.units: weakref.WeakValueDictionary[int, Participant] = weakref.WeakValueDictionary()
         self.is_serving = False  # in a step for other ranks
+        self.has_script_collectives = False  # between two steps, since `unused_params.py` last cleared this
         self._schedules: dict[Hashable, _Schedule] = {}
         self._key: Hashable | None = None  # of the running pass, and its barriers so far
         self._ahead: collections.deque[tuple[int, Participant]] = collections.deque()
@@ -112,7 +113,8 @@ class CollectiveOrder:
     def _follow_schedule(self, step: int | None) -> bool:
         """Up to that step, or to the end."""
         # A rank that ran ahead through the schedule would miss the script's own collectives, such as a batch norm's.
-        self._has_departed |= bool(self._taken) and self._count != _collectives()
+        if self._taken and self._count != _collectives():
+            self._has_departed = self.has_script_collectives = True
         while self._ahead:
             due, unit = self._ahead.popleft()
             if due == step:
@@ -136,7 +138,7 @@ class CollectiveOrder:
             else:
                 unit.lend_shards()
         finally:
-            self.is_serving = False
+            self.is_serving, self._count = False, _collectives()
 
     def _meet(self, purpose: str, key: Hashable | None, flags: tuple[bool, bool]) -> tuple[bool, bool]:
         """A barrier, which the schedule of `key` follows if all ranks have the same one."""

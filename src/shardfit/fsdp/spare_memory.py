@@ -50,6 +50,7 @@ class SpareMemory:
         self.room, self._name, self._layout = room, name, layout
         self._units: list[tuple[KeptUnit, int]] = []  # with their bytes
         self._is_announced = False
+        self._is_watched = False  # its passes ask for memory, and so can get this back. Compiled ones do not
         self.is_short = False  # this rank has had to give the memory back
 
     def add(self, unit: KeptUnit) -> None:
@@ -57,7 +58,11 @@ class SpareMemory:
 
     @property
     def keeps_weights(self) -> bool:
-        return self in kept().models
+        return self._is_watched and self in kept().models
+
+    def note_watched(self) -> None:
+        self._is_watched = True
+        self.announce()
 
     def has_room_to_train(self, with_gradients: bool = False) -> bool:
         if self.is_short:
@@ -82,10 +87,10 @@ class SpareMemory:
         kept().promised = sum(size for _, size in self._units) - self._gathered_bytes()
         if kept().release not in shard_server().when_outdated:
             shard_server().when_outdated.append(kept().release)
-        return self.announce()
+        return None
 
     def release(self) -> None:
-        if self.keeps_weights:
+        if self in kept().models:
             kept().models.remove(self)
             for unit, _ in self._units:
                 unit.release()
@@ -109,7 +114,7 @@ class SpareMemory:
 class Kept:
     """A component of the context."""
 
-    models: "weakref.WeakSet[SpareMemory]" = field(default_factory=weakref.WeakSet)  # whose units stay gathered
+    models: "weakref.WeakSet[SpareMemory]" = field(default_factory=weakref.WeakSet)  # whose units may stay gathered
     promised: int = 0  # the bytes that the running forward pass is to gather and keep
     # What all ranks have agreed on for the last backward pass:
     accumulates: bool = False  # units stay gathered after it
@@ -117,7 +122,7 @@ class Kept:
 
     def wishes_for_backward(self) -> tuple[bool, bool]:
         """This rank's, for `accumulates` and `defers_gradients`. A pass that builds a graph adds out of place."""
-        accumulates = {model.is_accumulating() for model in self.models} - {None} == {True}
+        accumulates = {model.is_accumulating() for model in self.models if model.keeps_weights} - {None} == {True}
         may_defer = accumulates and not torch.is_grad_enabled()
         return accumulates, may_defer and all(model.has_room_to_train(with_gradients=True) for model in self.models)
 
@@ -125,6 +130,12 @@ class Kept:
         self.promised = 0
         for model in list(self.models):
             model.release()
+
+    def give_up(self) -> None:
+        """Release these models for good."""
+        for model in self.models:
+            model.is_short = True
+        self.release()
 
 
 def kept() -> Kept:

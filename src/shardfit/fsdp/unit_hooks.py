@@ -296,6 +296,8 @@ class UnitHooks:
                     require_unchanged(shard)
             if self._keep or self._spare:  # for a forward pass that is recomputed inside the unit's hooks
                 place(full, slots)
+                if full.requires_grad != shard.requires_grad:  # as after a later forward pass with adapters disabled
+                    full.requires_grad_(shard.requires_grad)
         self._hook_gradients()
         self._second_order.before_backward()
         self._own_writes.begin(self.module.training)

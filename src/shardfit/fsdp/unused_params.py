@@ -61,6 +61,7 @@ class UnusedParams:
         wish = bool(spare and (trains or spare.keeps_weights) and spare.has_room_to_train())
         key = name, trains, _gathered_units()
         collective_order().abandon()
+        collective_order().has_script_collectives = False
         keeps, _ = collective_order().begin_pass("begin a forward pass", key, (wish, False))
         if spare:
             spare.begin_forward(keeps)
@@ -181,11 +182,13 @@ def note_gradient_outside_unit(record: ShardRecord) -> None:
 
 def give_back_if_short(need: int, free: int) -> bool:
     """Stop using spare memory, for good, if a part of a pass needs much of what is free. No other rank need agree."""
-    if not kept().models or 2 * need + kept().promised <= free or activity().alone or torch_private.in_backward_pass():
+    if not kept().models or activity().alone or torch_private.in_backward_pass():
         return False
-    for model in kept().models:
-        model.is_short = True
-    kept().release()
+    if 2 * need + kept().promised <= free:
+        for model in kept().models:
+            model.note_watched()
+        return False
+    kept().give_up()
     if activity().running_units and collective_order().in_pass:
         _reduce_deferred()
     return True
@@ -253,6 +256,9 @@ def _end_pass(purpose: str) -> None:
     passes = _passes()
     # Zeros that this rank fills in while it waits here are for another, which has used that weight or has set its flag.
     has_zeros = collective_order().end_pass(purpose, lambda: not all(map(all, passes.reduced.values())))
+    # A rank that gave spare memory back alone would wait to gather, while the others wait in such a collective.
+    if collective_order().has_script_collectives:
+        kept().give_up()
     reduced, outside, passes.reduced, passes.used_outside = passes.reduced, passes.used_outside, {}, set()
     if not has_zeros:
         return
