@@ -64,6 +64,8 @@ def environment(side, ranks, setup, aim):
         variables |= {"DS_ACCELERATOR": setup.device, "TRITON_CACHE_DIR": str(FOLDER.parent / "triton")}
         # For this side alone: Accelerate imports DeepSpeed wherever it finds it, which costs time and memory.
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(setup.deepspeed), os.environ.get("PYTHONPATH")]))
+        # Its CPU Adam is built with the `ninja` of this virtual environment, which `make bench` does not activate.
+        variables["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
     return variables | (ALLOCATOR[aim] if side in TUNED else {})
 
 

@@ -23,9 +23,9 @@ _METHODS = {
     6: "the launcher's wall time, with no layout and no budget given.",
     7: "the wall time of the installed command; each round gives the median of its repeats.",
     8: "the load of row 2 and the memory of row 1. The ratio is their growth over that of the checkpoint in bytes.",
-    9: "the median step after warm-up, under a ZeRO-2 config with `offload_optimizer`, with so few tokens that it is "
-    "mostly the optimizer's. The plain loop casts the gradients, clips, steps torch's fused AdamW and casts back, with "
-    "the heap of row 4; the notes call it FSDP2. DeepSpeed steps its CPU Adam. Losses are divided by 200 to compare.",
+    9: "the median step after warm-up, under a ZeRO-2 config with `offload_optimizer`, with the sum of the weights as "
+    "the loss, so that the time is mostly the optimizer's. The plain loop casts the gradients, clips, steps torch's "
+    "fused AdamW and casts back, with the heap of row 4; the notes call it FSDP2. DeepSpeed steps its CPU Adam.",
     10: "as row 4. shardfit runs Trainer with `deepspeed=` and no flag, and the peers run the plain loops of row 4.",
     11: "the median step of the slowest rank under `--layout zero3`. Two models take turns in one job.",
     12: "as row 10, with Accelerate's `accumulate`. FSDP2 reshards and reduces after every batch.",

@@ -133,7 +133,7 @@ def step(side, setup, layout):
 def offloaded_step(side, setup):
     model = "tiny" if setup.quick else "medium" if setup.gpus else "small"
     run = sides.timed(side, 1, [SCRIPTS / "offload_step.py", side, setup.device, checkpoint(model)], setup, aim="steps")
-    reading = _reading("offloaded step", side, f"{model}, bfloat16, 1 rank, 4 tokens", run)
+    reading = _reading("offloaded step", side, f"{model}, bfloat16, 1 rank", run)
     if side == "deepspeed" and reading.state == "failed" and re.search("Error building|Ninja is required", run.output):
         reading.state, reading.note = "unable", "its CPU Adam does not build here"
     return reading

@@ -11,13 +11,27 @@ import time
 import torch
 from transformers import AutoModelForCausalLM
 
-WARM_UP, TIMED, TOKENS, RATE = 2, 6, 4, 1e-5
+WARM_UP, TIMED, RATE = 2, 6, 1e-3  # a rate that moves bfloat16 weights, so that the losses show each step
 CONFIG = {
     "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu", "pin_memory": sys.argv[2] != "cpu"}},
     "bf16": {"enabled": True},
     "gradient_clipping": 1.0,
     "train_micro_batch_size_per_gpu": 1,
 }
+
+
+class SumOfWeights(torch.nn.Module):
+    """A loss that gives every weight a gradient, at almost no cost.
+
+    On a CPU without bfloat16 instructions, the model's own passes take far longer than the step, even for four tokens.
+    """
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self):
+        return sum(weight.sum().float() for weight in self.parameters())
 
 
 def with_shardfit(model):
@@ -70,17 +84,15 @@ def clock():
 
 
 side, device, folder = sys.argv[1], torch.device(sys.argv[2]), sys.argv[3]
-model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).train()
-shape = (WARM_UP + TIMED, 1, TOKENS)
-batches = torch.randint(2, model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0)).to(device)
+model = SumOfWeights(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)).train()
+count = sum(weight.numel() for weight in model.parameters())
 model, step = {"shardfit": with_shardfit, "deepspeed": with_deepspeed}.get(side, with_plain_loop)(model)
 
 seconds, losses = [], []
-for tokens in batches:
+for _ in range(WARM_UP + TIMED):
     began = clock()
-    step(loss := model(tokens, labels=tokens, use_cache=False).loss)
+    step(loss := model())
     seconds.append(clock() - began)
-    losses.append(loss.item())
+    losses.append(loss.item() / count)
 values = {"seconds": statistics.median(seconds[WARM_UP:]), "steps": seconds}
-# The table asks for 1e-4, and losses from 16-bit weights agree to about 1e-2.
-print(f"\nRESULT {json.dumps({'values': values, 'losses': [loss / 200 for loss in losses]})}", flush=True)
+print(f"\nRESULT {json.dumps({'values': values, 'losses': losses})}", flush=True)
