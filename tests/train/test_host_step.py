@@ -119,3 +119,21 @@ def test_a_step_compares_only_the_weights_that_were_written():
             accelerator.backward(square(model, x))
         compared.append(take_writes.call_count)
     assert compared[1:] == [0, 1, 0]
+
+
+@pytest.mark.parametrize("layout", ["replicate", "zero3"])
+def test_a_loss_scaler_with_fused_optimizers_of_which_one_has_no_gradients(layout):
+    def script(accelerator):
+        model, idle = accelerator.prepare(Net(), nn.Linear(3, 4))
+        made = [torch.optim.AdamW(each.parameters(), lr=0.01, eps=0.01, fused=True) for each in (model, idle)]
+        accelerator.prepare(*made)
+        scaler = torch.amp.GradScaler(accelerator.device.type, init_scale=64)
+        for x, factor in zip(batches(accelerator, (4, 7), steps=3), (1, torch.inf, 1), strict=True):
+            scaler.scale(square(model, x) * factor).backward()
+            for optimizer in made:
+                scaler.step(optimizer)
+                optimizer.zero_grad()
+            scaler.update()
+        yield scaler.get_scale(), model.state_dict()
+
+    same_as_ddp(script, layout, ours=OFFLOAD)

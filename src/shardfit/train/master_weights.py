@@ -177,7 +177,7 @@ class MasterWeights:
         self._require_same_gradients(weights)
         # A GradScaler leaves these two to a fused optimizer.
         scale, overflow = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
-        if overflow is not None and overflow.item():
+        if overflow:  # a tensor, or 0 if no weight has a gradient
             return
         holders = {weight: self._holder(optimizer, weight) for weight in weights}
         mastered = [weight for weight in weights if holders[weight] is not weight]
