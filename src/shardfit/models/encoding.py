@@ -143,7 +143,7 @@ def _assign(weight: torch.Tensor, name: str, value: object, shown: dict[str, tor
 
 def _watched(state: Any, changed: Callable[[], None]) -> object:
     """The same attributes in an object that reports each assignment, as `weight.quant_state.dtype = ...`."""
-    kind: type = type(state)
+    kind: Any = type(state)
     twin: Any = object.__new__(_watched_class(kind))
     object.__setattr__(twin, "__dict__", vars(state))
     object.__setattr__(twin, "_changed", changed)
