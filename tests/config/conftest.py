@@ -86,7 +86,10 @@ def desk(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
     for name in list(os.environ):
-        if name.startswith(("ACCELERATE_", "FSDP_")) or name in ("OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"):
+        if name.startswith(("ACCELERATE_", "FSDP_", "SHARDFIT_OFFLOAD")) or name in (
+            "OMP_NUM_THREADS",
+            "CUDA_VISIBLE_DEVICES",
+        ):
             monkeypatch.delenv(name)
     (tmp_path / "train.py").touch()
     return Desk(monkeypatch, capsys)

@@ -171,7 +171,9 @@ def test_the_workers_environment(desk, monkeypatch):
 def test_ranks_that_compute_on_the_host_share_its_cores(desk, monkeypatch, flags, threads):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(32))
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 16)
-    assert desk.launch(flags, gpus=4).environ["OMP_NUM_THREADS"] == threads
+    environ = desk.launch(flags, gpus=4).environ
+    assert environ["OMP_NUM_THREADS"] == threads
+    assert environ.get("SHARDFIT_OFFLOAD_THREADS") == (None if flags else "4")
 
 
 def test_the_offload_folder(desk):

@@ -18,6 +18,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import shardfit
 from shardfit.fsdp.gloo_collectives import COLLECTIVES_VARIABLE
 from shardfit.memory.budgets import Budgets
+from shardfit.models.adapter import adapter_for
 
 pytestmark = pytest.mark.on_ranks(3)
 UNUSED = {"kwargs_handlers": [DistributedDataParallelKwargs(find_unused_parameters=True)]}
@@ -253,3 +254,12 @@ def test_generate_gathers_once_if_every_rank_has_room(layout, is_short, is_once)
             model.generate(torch.ones(1, 2, dtype=torch.long, device=accelerator.device), max_new_tokens=tokens)
         counts.append(collectives(model) - before)
     assert (counts[0] == counts[1]) == is_once, counts
+
+
+def test_the_scores_that_generate_collects_count_with_its_cache():
+    model, prompt = llama(), torch.ones(2, 3, dtype=torch.long)
+    plain, scored = (
+        adapter_for(model).generation.cache_bytes(model, ((prompt,), {"max_new_tokens": 5, "output_scores": scores}))
+        for scores in (False, True)
+    )
+    assert scored - plain == 2 * 5 * model.config.vocab_size * 4

@@ -137,3 +137,17 @@ def test_a_loss_scaler_with_fused_optimizers_of_which_one_has_no_gradients(layou
         yield scaler.get_scale(), model.state_dict()
 
     same_as_ddp(script, layout, ours=OFFLOAD)
+
+
+def test_the_step_takes_the_cores_that_the_launcher_has_left_it():
+    accelerator, model, threads = shardfit.Accelerator(layout="replicate", **OFFLOAD), nn.Linear(3, 3), set()
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    accelerator.backward(model(torch.ones(3, device=accelerator.device)).sum())
+    with (
+        mock.patch.dict("os.environ", SHARDFIT_OFFLOAD_THREADS="2"),
+        mock.patch.object(host_step, "_step_piece", lambda *_: threads.add(torch.get_num_threads())),
+        mock.patch.object(torch, "get_num_threads", lambda: counts[-1]),
+        mock.patch.object(torch, "set_num_threads", (counts := [1]).append),
+    ):
+        optimizer.step()
+    assert (threads, counts) == ({2}, [1, 2, 1])

@@ -9,7 +9,7 @@ import psutil
 from shardfit.config.findings import plain
 from shardfit.machine.allocator import NO_THREAD_CACHE, TUNABLES
 from shardfit.machine.network import GLOO_INTERFACE
-from shardfit.spec.job import Job
+from shardfit.spec.job import OFFLOAD_THREADS, Job
 
 # With these set, Accelerate and transformers would enter their own sharding code.
 _FOREIGN_SHARDING = ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED")
@@ -44,8 +44,8 @@ def prepare_for(job: Job, variables: Mapping[str, str]) -> list[str]:
         if os.environ.get(name, value).lower() != value.lower()
     ]
     os.environ.update(variables, ACCELERATE_USE_CPU=str(job.cpu))
-    if job.processes > 1:
-        os.environ.setdefault("OMP_NUM_THREADS", str(_threads(job)))
+    if job.processes > 1 and "OMP_NUM_THREADS" not in os.environ:
+        _share_cores(job)
     if job.cpu and job.patch and "tcache" not in os.environ.get(TUNABLES, ""):
         os.environ[TUNABLES] = ":".join(filter(None, [os.environ.get(TUNABLES), NO_THREAD_CACHE]))
     if job.nodes.count == 1:  # several choose when they have met
@@ -58,11 +58,14 @@ def prepare_for(job: Job, variables: Mapping[str, str]) -> list[str]:
     return notes + ([] if job.cpu or job.processes == 1 else _avoid_broken_links())
 
 
-def _threads(job: Job) -> int:
-    """A rank that computes on the host gets its part of the cores."""
-    offloads = job.plan.offload != "none"
+def _share_cores(job: Job) -> None:
+    """A rank that computes on the host gets its part of them. The script or `auto` may yet turn offload on."""
     cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or os.cpu_count() or 1)
-    return max(1, cores // job.local_processes) if job.cpu or offloads else 1
+    part = str(max(1, cores // job.local_processes))
+    if job.cpu or job.plan.offload != "none":
+        os.environ["OMP_NUM_THREADS"] = part
+    else:
+        os.environ.update({"OMP_NUM_THREADS": "1", OFFLOAD_THREADS: part})
 
 
 def _avoid_broken_links() -> list[str]:

@@ -50,7 +50,7 @@ class GenerationAdapter:
         return ()
 
     def cache_bytes(self, model: nn.Module, arguments: Arguments) -> int | None:
-        """The most that this call of `generate` caches, where that is known."""
+        """The most that this call of `generate` caches and collects for its output, where that is known."""
         return None
 
     def as_cache(self, value: object) -> KVCache | None:

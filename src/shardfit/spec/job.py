@@ -8,6 +8,7 @@ from shardfit.spec.parallel_plan import ParallelPlan, ParallelRequest
 from shardfit.spec.training import Training
 
 SPEC_VARIABLE = "SHARDFIT_SPEC"
+OFFLOAD_THREADS = "SHARDFIT_OFFLOAD_THREADS"  # for an offloaded step, where the launcher has given a rank one thread
 Placement = ParallelRequest  # its name in pickles of release 0.1.0
 
 

@@ -7,7 +7,9 @@ through torch's cache of pinned blocks, which reuses a block once its copy has e
 thread reads the next piece in the same way.
 """
 
+import contextlib
 import ctypes
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -24,6 +26,7 @@ from shardfit.distributed.ranks import communicator, shard_dimension
 from shardfit.distributed.repeats import alike
 from shardfit.fsdp import local_shards
 from shardfit.lazy.file_tensors import FileTensors
+from shardfit.spec.job import OFFLOAD_THREADS
 from shardfit.train.optimizers import COUNTERS, ELEMENTWISE
 from shardfit.train.policy import HALF
 
@@ -60,6 +63,20 @@ def serves(optimizer: optim.Optimizer) -> bool:
     return type(optimizer) in ELEMENTWISE and torch_private.has_own_step(optimizer)
 
 
+@contextlib.contextmanager
+def _with_own_cores() -> Iterator[None]:
+    """Not in a trace, which runs in a forked process that has lost its pool of threads."""
+    if OFFLOAD_THREADS not in os.environ or torch.get_num_threads() > 1 or not communicator().compares_values:
+        yield
+        return
+    torch.set_num_threads(int(os.environ[OFFLOAD_THREADS]))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(1)
+
+
+@_with_own_cores()
 def step(
     optimizer: optim.Optimizer,
     updates: Iterable[Update],
@@ -104,6 +121,7 @@ def take_writes(master: torch.Tensor, weight: torch.Tensor) -> None:
         _take_writes(values[part], own[part], buffers)
 
 
+@_with_own_cores()
 def gradient_norm(gradients: Iterable[tuple[torch.Tensor, DeviceMesh | None]]) -> float:
     """Of this rank's rows, and those of the other ranks of each one's mesh. It sums in float32 or more."""
     buffers = _Buffers()

@@ -58,8 +58,14 @@ class TransformersGeneration(GenerationAdapter):
             return int(_setting(name, model, arguments) or 0)
 
         sequences = len(prompt) * max(1, setting("num_beams"), setting("num_return_sequences"))
-        length = prompt.shape[1] + (setting("max_new_tokens") or setting("max_length"))
-        return sequences * length * sum(itertools.islice(self.cache_bytes_per_token(model), layers)) or None
+        new = setting("max_new_tokens") or setting("max_length")
+        per_token = sum(itertools.islice(self.cache_bytes_per_token(model), layers))
+        if not per_token or setting("output_attentions"):
+            return None
+        if setting("output_hidden_states"):
+            per_token += (layers + 1) * getattr(config, "hidden_size", 0) * model.dtype.itemsize
+        scores = (setting("output_scores") + setting("output_logits")) * getattr(config, "vocab_size", 0)
+        return int(sequences * ((prompt.shape[1] + new) * per_token + new * scores * torch.float32.itemsize))
 
     def as_cache(self, value: object) -> KVCache | None:
         """By its type, since its name differs between models and versions."""
