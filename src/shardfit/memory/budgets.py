@@ -112,7 +112,7 @@ class Budgets:
         free, total = module.mem_get_info(device)
         limits = [free + figures.get("reserved_bytes.all.current", 0), size or total]
         if device.type == "cuda":
-            limits.append(int(total * torch.cuda.get_per_process_memory_fraction(device)))
+            limits.append(int(total * torch.cuda.get_per_process_memory_fraction(device.index)))
         return int(min(limits) - figures.get("allocated_bytes.all.current", 0))
 
 

@@ -88,9 +88,7 @@ class MasterWeights:
         rows = self._offloaded(local_shards.held(holder).shape, dtype)
         if not isinstance(holder, ShardedParameter):
             return rows
-        state = ShardedParameter.of(local_shards.as_shards(rows, holder.shape, holder.device_mesh))
-        state.record.device = holder.record.device
-        return state
+        return ShardedParameter.of(local_shards.as_shards(rows, holder.shape, holder.device_mesh))
 
     def can_scale(self, optimizer: optim.Optimizer) -> bool:
         """Whether `step_scaled` can be used. A hook of the script's must find the gradients already scaled."""
@@ -187,7 +185,8 @@ class MasterWeights:
                 full_copies.note_change(weight.record, with_unit=False)
         for holder in holders.values():
             if state := optimizer.state.get(holder):
-                state.update(optimizers.cut_state(state, holder))  # any that the script has set itself
+                by_script = {name: value for name, value in state.items() if not isinstance(value, ShardedParameter)}
+                state.update(optimizers.cut_state(by_script, holder))
         updates = [
             host_step.Update(
                 group=groups[weight],
