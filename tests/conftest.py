@@ -100,17 +100,17 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.function).parameters}
     key = _group_of(pyfuncitem)
-    if pyfuncitem.get_closest_marker("empty_gpus") and pyfuncitem.config.getoption("--on-gpu") and key in _groups:
+    if pyfuncitem.get_closest_marker("empty_gpus") and key in _groups:
         _keep_if_empty(key)
     _run_in_group(pyfuncitem.config, key, pyfuncitem.function, arguments)
     return True
 
 
 def _keep_if_empty(key):
-    from support.rank import skip_unless_gpus_are_empty
+    from support.rank import skip_unless_ranks_are_empty
 
     group = _groups.pop(key)
-    if reason := group.run(skip_unless_gpus_are_empty, {}):
+    if reason := group.run(skip_unless_ranks_are_empty, {}):
         print(f"The ranks are replaced: {reason}.")
         group.stop()
     else:

@@ -19,6 +19,8 @@ from accelerate import PartialState
 from accelerate.state import AcceleratorState, GradientState
 
 from shardfit.distributed.context import context
+from shardfit.lazy.lazy_tensor import lazy_parameters
+from shardfit.memory.registry import registry
 from shardfit.offload.settings import OffloadSettings
 
 _LIBRARIES = ("torch._dynamo", "transformers.models.llama.modeling_llama", "peft")
@@ -52,7 +54,7 @@ def freeze_libraries(limit):
     return count + _UNFROZEN
 
 
-def skip_unless_gpus_are_empty():
+def skip_unless_ranks_are_empty():
     """Waits for what earlier tests have dropped, which two threads free late.
 
     The thread that serves shards holds them until every rank has dropped the model, and then they need another garbage
@@ -60,12 +62,20 @@ def skip_unless_gpus_are_empty():
     """
     for _ in range(20):
         start_afresh()
-        held = torch.tensor(torch.cuda.memory_allocated(), device=PartialState().device)
+        held = torch.tensor(_held_bytes(), device=PartialState().device)
         dist.all_reduce(held, dist.ReduceOp.MAX)
         if (held := held.item()) <= 512:  # NCCL's barrier may keep one block
             return
         time.sleep(0.1)
     pytest.skip(f"earlier tests hold {held} bytes")
+
+
+def _held_bytes():
+    """On a CPU rank, those of the weights that count against a budget."""
+    if PartialState().device.type != "cpu":
+        return torch.cuda.memory_allocated()
+    prepared = (weight for model in registry()._entries for weight in model.parameters())
+    return sum(weight.nbytes for weight in (*prepared, *lazy_parameters()))
 
 
 def require_own_context():
