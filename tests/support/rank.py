@@ -63,7 +63,8 @@ def skip_unless_ranks_are_empty():
     for _ in range(20):
         start_afresh()
         held = torch.tensor(_held_bytes(), device=PartialState().device)
-        dist.all_reduce(held, dist.ReduceOp.MAX)
+        if dist.is_initialized():
+            dist.all_reduce(held, dist.ReduceOp.MAX)
         if (held := held.item()) <= 512:  # NCCL's barrier may keep one block
             return
         time.sleep(0.1)

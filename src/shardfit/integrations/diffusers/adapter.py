@@ -14,7 +14,7 @@ from torch import nn
 from shardfit.distributed.context import context
 from shardfit.integrations import patches
 from shardfit.integrations.diffusers.pretrained import patch_loading
-from shardfit.integrations.transformers import pretrained
+from shardfit.integrations.transformers import loading, pretrained
 from shardfit.integrations.transformers.adapter import as_json
 from shardfit.lazy.materialize import unread_bytes
 from shardfit.models.adapter import Description, ModelAdapter, SavedWeights
@@ -37,8 +37,6 @@ class DiffusersAdapter(ModelAdapter):
         diffusers = _import_diffusers(f"{name_or_path} was saved by diffusers, and loading it")
         from diffusers.models import modeling_utils
         from transformers import modeling_utils as transformers_utils
-
-        from shardfit.integrations.transformers import loading  # which imports accelerate
 
         if not model_class:
             is_pipeline = Path(name_or_path, _PIPELINE_INDEX).is_file() and not kwargs.get("subfolder")
