@@ -41,7 +41,7 @@ class Participant(Protocol):
     def reduce_out_of_turn(self) -> None: ...
 
 
-class _Schedule(NamedTuple):
+class _LastSteps(NamedTuple):
     steps: tuple[int, ...] | None  # None if the ranks wanted different ones
     is_trusted: bool  # it is the first, or has come twice in a row
 
@@ -66,7 +66,7 @@ class CollectiveOrder:
         self.units: weakref.WeakValueDictionary[int, Participant] = weakref.WeakValueDictionary()
         self.is_serving = False  # in a step for other ranks
         self.has_script_collectives = False  # between two steps, since `unused_params.py` last cleared this
-        self._schedules: dict[Hashable, _Schedule] = {}
+        self._schedules: dict[Hashable, _LastSteps] = {}
         self._key: Hashable | None = None  # of the running pass, and its barriers so far
         self._ahead: collections.deque[tuple[int, Participant]] = collections.deque()
         self._taken: list[int] = []
@@ -164,7 +164,7 @@ class CollectiveOrder:
 
     def _learn(self, steps: tuple[int, ...] | None) -> None:
         last = self._schedules.pop(self._key, None)
-        self._schedules[self._key] = _Schedule(steps, last is None or last.steps == steps)
+        self._schedules[self._key] = _LastSteps(steps, last is None or last.steps == steps)
         if len(self._schedules) > _MOST_SCHEDULES:
             del self._schedules[next(iter(self._schedules))]
 

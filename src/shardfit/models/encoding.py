@@ -146,7 +146,7 @@ def _watched(state: Any, changed: Callable[[], None]) -> object:
     kind: Any = type(state)
     twin: Any = object.__new__(_watched_class(kind))
     object.__setattr__(twin, "__dict__", vars(state))
-    object.__setattr__(twin, "_changed", changed)
+    object.__setattr__(twin, "report_change", changed)
     return twin
 
 
@@ -154,17 +154,17 @@ def _watched(state: Any, changed: Callable[[], None]) -> object:
 def _watched_class(kind: type) -> type:
     def get(self: Any, name: str) -> object:
         value = object.__getattribute__(self, name)
-        return _watched(value, self._changed) if type(value) is kind else value
+        return _watched(value, self.report_change) if type(value) is kind else value
 
     def assign(self: Any, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
-        self._changed()
+        self.report_change()
 
     def reduce(self: Any, protocol: SupportsIndex) -> Any:
         return object.__new__, (kind,), vars(self)
 
     methods = {"__getattribute__": get, "__setattr__": assign, "__reduce_ex__": reduce}
-    return type(kind.__name__, (kind,), {"__slots__": ("_changed",), **methods})
+    return type(kind.__name__, (kind,), {"__slots__": ("report_change",), **methods})
 
 
 @functools.cache
