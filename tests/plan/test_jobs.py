@@ -61,12 +61,15 @@ def test_trainers_names_mean_what_they_mean_to_trainer(model, tmp_path):
 
 def test_dpo_has_two_rows_for_a_sample_and_a_reference(model):
     job = {"seq_len": 2048, "loss_only": True, "logits": "chunked"}
-    plain, dpo = held(model, "forward", batch_size=2, **job), held(model, "forward", task="dpo", **job)
-    assert dpo["weights"] == pytest.approx(2 * plain["weights"], rel=0.01)
-    assert dpo["optimizer"] == plain["optimizer"]
-    assert plain["activations"] < dpo["activations"] < 1.5 * plain["activations"]
+    plain, dpo = (
+        chosen(model, **JOB | job | own).devices[0].usage.peaks for own in ({"batch_size": 2}, {"task": "dpo"})
+    )
+    # Between steps, since chunked logits hold a copy of a head's weight.
+    assert dpo["save"]["weights"] == pytest.approx(2 * plain["save"]["weights"], rel=0.01)
+    assert dpo["forward"]["optimizer"] == plain["forward"]["optimizer"]
+    assert 1 < dpo["forward"]["activations"] / plain["forward"]["activations"] < 1.5
     lora = held(model, "save", task="dpo", lora_rank=8, layout="zero3")
-    assert lora["weights"] == pytest.approx(plain["weights"] / 2, rel=0.01)
+    assert lora["weights"] == pytest.approx(plain["save"]["weights"] / 2, rel=0.01)
 
 
 def test_a_revision_is_read_from_the_hubs_cache(tmp_path, monkeypatch):
