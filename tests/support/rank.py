@@ -19,8 +19,9 @@ from accelerate import PartialState
 from accelerate.state import AcceleratorState, GradientState
 
 from shardfit.distributed.context import context
-from shardfit.lazy.lazy_tensor import lazy_parameters
+from shardfit.memory.frozen import unprepared_weights
 from shardfit.memory.registry import registry
+from shardfit.models.blocks import bytes_of
 from shardfit.offload.settings import OffloadSettings
 
 _LIBRARIES = ("torch._dynamo", "transformers.models.llama.modeling_llama", "peft")
@@ -75,8 +76,8 @@ def _held_bytes():
     """On a CPU rank, those of the weights that count against a budget."""
     if PartialState().device.type != "cpu":
         return torch.cuda.memory_allocated()
-    prepared = (weight for model in registry()._entries for weight in model.parameters())
-    return sum(weight.nbytes for weight in (*prepared, *lazy_parameters()))
+    prepared = sum(entry.size.weights for entry in registry()._entries.values())
+    return prepared + bytes_of(unprepared_weights(()))
 
 
 def require_own_context():
