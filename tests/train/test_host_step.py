@@ -151,3 +151,13 @@ def test_the_step_takes_the_cores_that_the_launcher_has_left_it():
     ):
         optimizer.step()
     assert (threads, counts) == ({2}, [1, 2, 1])
+
+
+def test_two_weights_that_share_their_memory_are_refused():
+    accelerator = shardfit.Accelerator(layout="replicate", **OFFLOAD)
+    first, second = layers = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    model, optimizer = accelerator.prepare(layers, torch.optim.SGD(layers.parameters(), lr=0.1))
+    second.weight.data = first.weight.data
+    accelerator.backward(model(torch.ones(3, device=accelerator.device)).sum())
+    with pytest.raises(shardfit.ShardfitError, match="share their memory"):
+        optimizer.step()

@@ -23,10 +23,12 @@ from torch.distributed.tensor import DTensor
 from shardfit import torch_private
 from shardfit.distributed.devices import is_host
 from shardfit.distributed.fingerprint import fingerprints
+from shardfit.distributed.ranks import communicator
 from shardfit.fsdp import full_copies, local_shards
 from shardfit.fsdp.gradient_sync import require_averaged
 from shardfit.fsdp.sharded_parameter import ShardedParameter, current
 from shardfit.lazy.file_tensors import FileTensors
+from shardfit.spec.errors import ShardfitError
 from shardfit.train import host_step, optimizers, step_checks
 from shardfit.train.policy import HALF
 
@@ -58,6 +60,7 @@ class MasterWeights:
         self._is_streamed = False  # the running step
         self._factor = 1.0  # of its gradients
         self._of: dict[torch.Tensor, torch.Tensor] = {}
+        self._at_address: dict[int, torch.Tensor] = {}  # the replicated weights that have a master
         self._places: list[tuple[list[torch.Tensor], int, torch.Tensor]] = []  # where a master now stands in
         self._held = False
         self._hold_more = False  # than the weights do
@@ -271,7 +274,18 @@ class MasterWeights:
     def _is_cut_here(self, weight: torch.Tensor) -> bool:
         return self._offload and self._mesh is not None and not isinstance(weight, DTensor)
 
+    def _require_own_memory(self, weight: torch.Tensor) -> None:
+        """Each master would overwrite the other's update, where DDP applies both."""
+        if self._offload and type(weight) is nn.Parameter and weight.numel() and communicator().compares_values:
+            other = self._at_address.setdefault(weight.data_ptr(), weight)
+            if other is not weight and other.data_ptr() == weight.data_ptr():
+                raise ShardfitError(
+                    f"two trained weights of shape {list(weight.shape)} share their memory, which offload cannot "
+                    "follow. Tie them as one parameter, with b.weight = a.weight, or use --offload none."
+                )
+
     def _make(self, optimizer: optim.Optimizer, weight: torch.Tensor) -> None:
+        self._require_own_memory(weight)
         dtype = torch.float32 if self._upcast and weight.dtype in HALF else weight.dtype
         device = local_shards.held(weight).device
         mesh = weight.device_mesh if isinstance(weight, DTensor) else self._mesh if self._offload else None
