@@ -82,12 +82,12 @@ class SpareMemory:
     def begin_forward(self, keeps_weights: bool) -> None:
         """With what all ranks have agreed on."""
         if not keeps_weights:
-            return self.release()
+            self.release()
+            return
         kept().models.add(self)
         kept().promised = sum(size for _, size in self._units) - self._gathered_bytes()
         if kept().release not in shard_server().when_outdated:
             shard_server().when_outdated.append(kept().release)
-        return None
 
     def release(self) -> None:
         if self in kept().models:

@@ -11,7 +11,7 @@ from torch import nn
 from shardfit.fsdp.sharded_parameter import ShardedParameter, current
 from shardfit.fsdp.wrap_policy import find_units, is_shardable
 from shardfit.memory.estimates import ModelBytes
-from shardfit.models.encoding import stored_bytes
+from shardfit.models.blocks import bytes_of
 from shardfit.train.optimizers import WeightState, library_of
 from shardfit.train.policy import HALF, TrainingPolicy
 
@@ -65,11 +65,11 @@ def measure_model(model: nn.Module, counted: set[int], ranks_may_diverge: bool) 
     """A model that is about to be placed. Weights whose ids are in `counted` are another model's."""
     own = [weight for weight in map(current, model.parameters()) if id(weight) not in counted]
     units = find_units(model, ranks_may_diverge)
-    sizes = [(unit.is_root, _total(unit.parameters)) for unit in units.units]
+    sizes = [(unit.is_root, bytes_of(unit.parameters)) for unit in units.units]
     return ModelBytes(
-        weights=_total(filter(is_shardable, own)),
-        unshardable=_total(w for w in own if not is_shardable(w) and not isinstance(w, ShardedParameter))
-        + _total(model.buffers()),
+        weights=bytes_of(filter(is_shardable, own)),
+        unshardable=bytes_of(w for w in own if not is_shardable(w) and not isinstance(w, ShardedParameter))
+        + bytes_of(model.buffers()),
         root=sum(size for is_root, size in sizes if is_root),
         largest_unit=max([size for is_root, size in sizes if not is_root] + [w.nbytes for w in units.loose], default=0),
     )
@@ -77,7 +77,7 @@ def measure_model(model: nn.Module, counted: set[int], ranks_may_diverge: bool) 
 
 def measure_pending(weights: list[torch.Tensor], policy: TrainingPolicy) -> ModelBytes:
     largest = max((weight.nbytes for weight in weights), default=0)
-    return with_training(ModelBytes(_total(weights), largest_unit=largest, pending=True), weights, {}, policy, False)
+    return with_training(ModelBytes(bytes_of(weights), largest_unit=largest, pending=True), weights, {}, policy, False)
 
 
 def with_training(
@@ -103,12 +103,8 @@ def with_training(
     return dataclasses.replace(
         model,
         scratch=sum(map(master, optimized or trainable)) + sum(state(weight, paged=True) for weight in optimized),
-        trainable=_total(trainable),
-        gradients=_total(optimized),
+        trainable=bytes_of(trainable),
+        gradients=bytes_of(optimized),
         state=sum(state(weight, paged=False) + master(weight) for weight in optimized),
         assumed_state=sum(_ADAMW_MOMENTS * w.nbytes * widening(w) + master(w) * (not optimized) for w in unknown),
     )
-
-
-def _total(tensors: Iterable[torch.Tensor]) -> int:
-    return sum(map(stored_bytes, tensors))

@@ -9,7 +9,7 @@ from torch import nn
 
 from shardfit.config.request import Request
 from shardfit.fsdp.wrap_policy import find_units
-from shardfit.models.encoding import stored_bytes
+from shardfit.models.blocks import bytes_of
 from shardfit.plan import traces
 from shardfit.plan.planner import Planner
 from shardfit.simulate.fork import isolated
@@ -142,8 +142,8 @@ def _measure(planner: Planner) -> list[_Model]:
         model = traces.load_model(work, source := planner.sources[number], is_trained, device)
         weights = list(model.parameters())
         trained = [weight for weight in weights if weight.requires_grad]
-        sizes = [f(group) for group in (weights, trained) for f in (_count, _bytes)]
-        unit = max(_bytes(unit.parameters) for unit in find_units(model).units)
+        sizes = [f(group) for group in (weights, trained) for f in (_count, bytes_of)]
+        unit = max(bytes_of(unit.parameters) for unit in find_units(model).units)
         is_converted = source.dtype is not None and source.dtype != weights[0].dtype
         found.append(_Model(source.model_class.__name__, sizes[0], sizes[1], sizes[2], sizes[3], unit, is_converted))
     return found
@@ -151,7 +151,3 @@ def _measure(planner: Planner) -> list[_Model]:
 
 def _count(weights: list[nn.Parameter]) -> int:
     return sum(weight.numel() for weight in weights)
-
-
-def _bytes(weights: list[nn.Parameter]) -> int:
-    return sum(map(stored_bytes, weights))
